@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.25)
+project(Tenon VERSION 0.1.0 LANGUAGES CXX)
+
+set(TENON_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO for when nvcc is found")
+option(TENON_PYTHON "Build the Python extension" OFF)
+option(TENON_TESTS "Build the C++ tests and benchmarks" OFF)
+option(TENON_WERROR "Treat warnings as errors" OFF)
+set(TENON_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Compiler.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(src)
+if(TENON_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(TENON_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(benchmarks)
+endif()
+include(cmake/Install.cmake)

@@ -1,0 +1,32 @@
+# An installed package is used if there is one (see scripts/install-deps). Otherwise a pinned release is downloaded.
+include(FetchContent)
+
+macro(tenon_find_or_fetch package least_version url)
+  find_package(${package} ${least_version} CONFIG QUIET)
+  if(NOT ${package}_FOUND)
+    message(STATUS "${package} is not installed, so it is downloaded; scripts/install-deps would install it")
+    FetchContent_Declare(${package} URL ${url} DOWNLOAD_EXTRACT_TIMESTAMP ON)
+    FetchContent_Populate(${package})
+    string(TOLOWER ${package} lower_name)
+    add_subdirectory(${${lower_name}_SOURCE_DIR} ${${lower_name}_BINARY_DIR} EXCLUDE_FROM_ALL SYSTEM)
+  endif()
+endmacro()
+
+find_package(Threads REQUIRED)
+tenon_find_or_fetch(fmt 9 https://github.com/fmtlib/fmt/archive/refs/tags/9.1.0.tar.gz)
+tenon_find_or_fetch(nlohmann_json 3.10 https://github.com/nlohmann/json/releases/download/v3.11.3/json.tar.xz)
+
+foreach(part TESTS EXAMPLES CONTRIB INSTALL)
+  set(HWY_ENABLE_${part} OFF CACHE BOOL "")
+endforeach()
+tenon_find_or_fetch(hwy 1.0.3 https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz)
+if(NOT TARGET hwy::hwy)
+  add_library(hwy::hwy ALIAS hwy)
+endif()
+
+if(TENON_TESTS)
+  tenon_find_or_fetch(GTest 1.11 https://github.com/google/googletest/archive/refs/tags/v1.14.0.tar.gz)
+endif()
+if(TENON_HAS_CUDA)
+  find_package(CUDAToolkit 12.3 REQUIRED)
+endif()

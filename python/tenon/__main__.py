@@ -1,0 +1,3 @@
+from tenon._cli import main
+
+main()

@@ -1,0 +1,27 @@
+"""Hands users' values to the native engine, so that a wrong type is a ValueError that names the argument."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+_MAX_TOKEN_ID = 2**31 - 1
+Target = TypeVar("Target")
+
+
+def assign(target: Target, **values: object) -> Target:
+    for name, value in values.items():
+        try:
+            setattr(target, name, value)
+        except TypeError:
+            raise ValueError(f"{name} has the wrong type or is out of range: {value!r}") from None
+    return target
+
+
+def token_ids(name: str, values: Iterable[Any]) -> list[int]:
+    try:
+        ids = [operator.index(value) for value in values]
+    except TypeError:
+        raise ValueError(f"{name} must be a list of whole numbers") from None
+    if ids and (extreme := max(max(ids), -min(ids))) > _MAX_TOKEN_ID:
+        raise ValueError(f"{name} holds a token id of size {extreme}, outside any vocabulary")
+    return ids

@@ -1,0 +1,34 @@
+"""The `tenon` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import tenon
+from tenon._cli.generate import generate
+
+_app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Unknown flags reach the command, so that it can say which of them name something that Tenon lacks.
+_app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(generate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tenon {tenon.__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _commands(
+    _version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run Llama and Qwen checkpoints through canonical operators."""
+
+
+def main() -> None:
+    try:
+        _app(prog_name="tenon")
+    except (ValueError, RuntimeError, MemoryError, OSError) as error:
+        print(f"tenon: error: {error or type(error).__name__}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,46 @@
+"""Finds the folder of a model, and downloads it if it is a hub name."""
+
+import os
+import re
+from pathlib import Path
+
+from tenon import _native
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SETTINGS = ["config.json", "generation_config.json"]
+_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def find_model(model: str | os.PathLike[str], *, weights: bool, tokenizer: bool) -> Path:
+    if not isinstance(model, str | os.PathLike) or model == "":
+        raise ValueError(f"model must be a folder or a hub name, got {model!r}")
+    folder = Path(os.path.expanduser(model))
+    if os.path.isdir(folder):
+        return folder
+    if os.path.exists(folder):
+        raise ValueError(f"{folder} is a file, but the model must be the folder that holds config.json")
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+        raise ValueError(f"the model folder {folder} does not exist")
+    return _download(model, _SETTINGS + (_WEIGHTS if weights else []) + (_TOKENIZER if tokenizer else []))
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    import huggingface_hub  # noqa: PLC0415 - slow to import, and a folder does not need it
+
+    try:
+        config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+    except Exception as error:
+        raise _download_error(name, error) from error
+    _native.check_config(config.parent)  # Refuses a model that cannot run before its weights are fetched.
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        raise _download_error(name, error) from error
+
+
+def _download_error(name: str, error: Exception) -> ValueError:
+    # The hub wraps a refusal in an error that blames the connection.
+    cause = error.__cause__ if getattr(error.__cause__, "response", None) is not None else error
+    reason = " ".join(str(cause).split())
+    return ValueError(f"{name} is not a folder, and could not be downloaded from the Hugging Face hub: {reason}")

@@ -1,0 +1,49 @@
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+class EngineOptions:
+    model: Path
+    device: str
+    dtype: str
+    load_format: str
+    seed: int
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int | None
+    block_size: int
+    num_kv_blocks: int | None
+    gpu_memory_utilization: float
+    strict: bool
+    deterministic: bool
+    on_warning: Callable[[str], None]
+    on_load_progress: Callable[[int, int], None]
+
+class SamplingParams:
+    max_tokens: int | None
+    ignore_eos: bool
+    stop_token_ids: list[int]
+    logprobs: int | None
+    prompt_logprobs: int | None
+
+class Logprob:
+    token_id: int
+    logprob: float
+    rank: int
+
+class TokenOutput:
+    request_id: int
+    token_id: int
+    finish_reason: str | None
+    logprobs: list[Logprob]
+    prompt_logprobs: list[list[Logprob]]
+
+class Engine:
+    device: str
+    dtype: str
+    max_model_len: int
+    def __init__(self, options: EngineOptions) -> None: ...
+    def add_request(self, prompt: Sequence[int], params: SamplingParams) -> int: ...
+    def abort_request(self, request_id: int) -> None: ...
+    def advance(self, seconds: float) -> list[TokenOutput]: ...
+
+def check_config(folder: Path) -> None: ...

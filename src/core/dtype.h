@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "core/check.h"
+
+namespace tenon {
+
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kInt32, kInt64 };
+
+/// IEEE binary16. Construction rounds to nearest, ties to even.
+struct Float16 {
+  Float16() = default;
+  explicit Float16(float value);
+  explicit operator float() const;
+  uint16_t bits;
+};
+
+/// The upper half of a float. Construction rounds to nearest, ties to even.
+struct BFloat16 {
+  BFloat16() = default;
+  explicit BFloat16(float value);
+  explicit operator float() const;
+  uint16_t bits;
+};
+
+/// PyTorch's name, such as "bfloat16".
+std::string_view name_of(DType dtype);
+int64_t size_of(DType dtype);
+
+/// The three types that models compute in.
+constexpr bool is_float(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+constexpr bool is_index(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
+
+/// Calls `visitor` with a value of the C++ type that `dtype`, a float type, stands for.
+template <class Visitor>
+decltype(auto) visit_float(DType dtype, Visitor&& visitor) {
+  if (dtype == DType::kBFloat16) return visitor(BFloat16{});
+  if (dtype == DType::kFloat16) return visitor(Float16{});
+  return visitor(float{});
+}
+
+template <class Visitor>
+decltype(auto) visit_dtype(DType dtype, Visitor&& visitor) {
+  if (dtype == DType::kInt32) return visitor(int32_t{});
+  if (dtype == DType::kInt64) return visitor(int64_t{});
+  return visit_float(dtype, visitor);
+}
+
+/// Lets fmt print a type through its `to_string`.
+template <class T>
+struct FormatAsString {
+  constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
+  auto format(const T& value, fmt::format_context& context) const {
+    auto out = context.out();
+    for (const char character : to_string(value)) *out++ = character;
+    return out;
+  }
+};
+
+inline std::string_view to_string(DType dtype) { return name_of(dtype); }
+
+}  // namespace tenon
+
+template <>
+struct fmt::formatter<tenon::DType> : tenon::FormatAsString<tenon::DType> {};

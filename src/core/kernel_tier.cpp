@@ -1,0 +1,20 @@
+#include "core/kernel_tier.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "core/check.h"
+
+namespace tenon {
+
+KernelTier kernel_tier() {
+  constexpr auto kNames = std::to_array<std::string_view>({"portable", "sse4", "avx2", "avx512"});
+  const char* setting = std::getenv("TENON_KERNELS");
+  if (setting == nullptr || *setting == '\0') return KernelTier::kBest;
+  const auto* found = std::ranges::find(kNames, setting);
+  require(found != kNames.end(), "TENON_KERNELS must be one of {}, got '{}'", joined(kNames), setting);
+  return static_cast<KernelTier>(found - kNames.begin());
+}
+
+}  // namespace tenon

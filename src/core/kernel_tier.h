@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+
+namespace tenon {
+
+enum class KernelTier : uint8_t { kPortable, kSse4, kAvx2, kAvx512, kBest };
+
+/// The cap that TENON_KERNELS puts on the native kernels.
+KernelTier kernel_tier();
+
+}  // namespace tenon

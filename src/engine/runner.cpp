@@ -1,0 +1,161 @@
+#include "engine/runner.h"
+
+#include "models/rope.h"
+#include "plan/modules.h"
+
+namespace tenon {
+namespace {
+
+constexpr size_t kMaxPlans = 128;
+// A prompt is scored this many rows at a time, which bounds the memory of its logits.
+constexpr int64_t kScoredRows = 128;
+
+}  // namespace
+
+Runner::Runner(const EngineOptions& options, const Warn& warn)
+    : device_(&open_device(registry_, options.device, warn)),
+      stream_(device_->create_stream()),
+      selector_(registry_, {options.strict, options.deterministic, warn}),
+      opened_(open_model(options.model, options.load_format, options.seed, warn)),
+      dtype_(options.dtype == "auto" ? config().dtype : parse_float_dtype(options.dtype)),
+      limits_(requested_limits(options, config(), *device_)),
+      inputs_(*device_, largest_step(), limits_.block_size),
+      sampler_(*device_, std::max(limits_.max_num_seqs, kScoredRows)),
+      arena_(*device_, *stream_),
+      plans_(kMaxPlans) {
+  const WeightTable weights = opened_.model->weight_table();
+  limits_ = fit_to_memory(limits_, options, choose_layouts(weights), *device_, warn);
+  buffers_.push_back(load_weights(weights, *opened_.source, *stream_, options.on_load_progress));
+  opened_.source.reset();
+
+  hidden_ = allocate(dtype_, hidden_.shape);
+  kv_cache_ = allocate(dtype_, cache_shape(limits_.num_blocks));
+  cos_sin_cache_ = allocate(DType::kFloat32, {limits_.max_model_len, config().head_dim});
+  const std::vector<float> table = rope_table(config(), limits_.max_model_len);
+  stream_->upload(cos_sin_cache_.data(), table.data(), cos_sin_cache_.bytes());
+  stream_->synchronize();
+}
+
+StepShape Runner::largest_step() const {
+  return {.is_decode = false,
+          .tokens = limits_.max_num_batched_tokens,
+          .sequences = limits_.max_num_seqs,
+          .max_seqlen_q = limits_.max_num_batched_tokens,
+          .pages = ceil_div(limits_.max_model_len, limits_.block_size)};
+}
+
+Dims Runner::cache_shape(int64_t num_blocks) const {
+  return {config().num_layers, 2, num_blocks, limits_.block_size, config().num_kv_heads, config().head_dim};
+}
+
+Tensor Runner::allocate(DType dtype, const Dims& shape) {
+  buffers_.push_back(device_->allocate(shape.product() * size_of(dtype)));
+  return Tensor::contiguous(*device_, buffers_.back().data(), dtype, shape);
+}
+
+void Runner::record(Recorder& recorder, const PlanKey& key) const {
+  if (const auto* head = std::get_if<HeadShape>(&key)) {
+    sampler_.record(recorder, *head, *opened_.model, hidden_, inputs_.input_offsets(head->rows));
+    return;
+  }
+  const auto& shape = std::get<StepShape>(key);
+  Batch batch = inputs_.batch(shape);
+  batch.cos_sin_cache = cos_sin_cache_;
+  batch.kv_cache = kv_cache_;
+  opened_.model->forward(recorder, batch, hidden_.narrow(0, 0, shape.tokens));
+}
+
+// Records the smallest and the largest steps on tensors that have no memory yet. The providers that they get decide
+// how each weight is packed, and their temporaries say how much memory to leave for the arena.
+MemoryNeeds Runner::choose_layouts(const WeightTable& weights) {
+  const auto unplaced = [&](DType dtype, const Dims& shape) {
+    return Tensor::contiguous(*device_, nullptr, dtype, shape);
+  };
+  hidden_ = unplaced(dtype_, {limits_.max_num_batched_tokens, config().hidden_size});
+  cos_sin_cache_ = unplaced(DType::kFloat32, {limits_.max_model_len, config().head_dim});
+  kv_cache_ = unplaced(dtype_, cache_shape(1));
+
+  Recorder recorder(*device_, selector_);
+  for (const Weight& weight : weights) {
+    *weight.tensor = recorder.temporary(dtype_, weight.shape());
+    weight.tensor->immutable = true;
+  }
+  record(recorder, StepShape{.is_decode = true, .tokens = 1, .sequences = 1, .max_seqlen_q = 1, .pages = 1});
+  record(recorder, HeadShape{.scores_prompt = false, .rows = 1});
+  record(recorder, largest_step());
+  record(recorder, HeadShape{.scores_prompt = false, .rows = limits_.max_num_seqs});
+  record(recorder, HeadShape{.scores_prompt = true, .rows = kScoredRows, .num_logprobs = 0});
+
+  const std::vector<const Packing*> packings = recorder.agreed_packings();
+  std::vector<Lifetime> temporaries = recorder.lifetimes();
+  for (const Weight& weight : weights) {
+    weight.tensor->packing = packings[weight.tensor->placeholder];
+    temporaries[weight.tensor->placeholder] = {};
+  }
+  return {.weight_bytes = bytes_of(weights),
+          .activation_bytes = lay_out(temporaries).bytes + hidden_.bytes() + cos_sin_cache_.bytes(),
+          .bytes_per_block = kv_cache_.bytes()};
+}
+
+void Runner::run_plan(const PlanKey& key) {
+  const auto build = [&] {
+    Recorder recorder(*device_, selector_);
+    record(recorder, key);
+    // Prompts come in too many sizes to repay a capture.
+    const auto* step = std::get_if<StepShape>(&key);
+    return Plan(recorder, *stream_, step == nullptr || step->is_decode ? Plan::Replay::kGraph : Plan::Replay::kDirect);
+  };
+  plans_.get(key, build).run(arena_);
+}
+
+void Runner::score_prompt(const Chunk& chunk, int64_t first_row) {
+  Sequence& sequence = *chunk.sequence;
+  const int64_t num_logprobs = sequence.params.prompt_logprobs.value();
+  const int64_t first_target = sequence.num_computed + 1;
+  const int64_t count = std::min(chunk.num_tokens, sequence.prompt_length - first_target);
+  for (int64_t done = 0; done < count; done += kScoredRows) {
+    const int64_t rows = std::min(kScoredRows, count - done);
+    const HeadShape shape{.scores_prompt = true, .rows = bucket(rows, 1), .num_logprobs = num_logprobs};
+    sampler_.upload_targets(shape, first_row + done, std::span(sequence.tokens).subspan(first_target + done, rows),
+                            *stream_);
+    run_plan(shape);
+    sampler_.download(shape, *stream_);
+    for (int64_t row = 0; row < rows; ++row) {
+      sequence.prompt_logprobs.push_back(sampler_.logprobs(shape, row, num_logprobs));
+    }
+  }
+}
+
+void Runner::sample(const Schedule& schedule, int64_t rows, std::vector<TokenOutput>& outputs) {
+  HeadShape shape{.scores_prompt = false, .rows = rows};
+  for (const Chunk& chunk : schedule.chunks) {
+    shape.num_logprobs = std::max(shape.num_logprobs, chunk.sequence->params.logprobs);
+  }
+  run_plan(shape);
+  sampler_.download(shape, *stream_);
+  for (int64_t row = 0; row < std::ssize(schedule.chunks); ++row) {
+    if (!schedule.chunks[row].samples()) continue;
+    const Sequence& sequence = *schedule.chunks[row].sequence;
+    TokenOutput& output = outputs.emplace_back(TokenOutput{.request_id = sequence.id, .token_id = sampler_.token(row)});
+    if (sequence.params.logprobs) output.logprobs = sampler_.logprobs(shape, row, *sequence.params.logprobs);
+  }
+}
+
+void Runner::run(const Schedule& schedule, std::vector<TokenOutput>& outputs) {
+  const StepShape shape = inputs_.shape_of(schedule);
+  inputs_.upload(schedule, shape, *stream_);
+  run_plan(shape);
+
+  int64_t first_row = 0;
+  for (const Chunk& chunk : schedule.chunks) {
+    if (chunk.sequence->params.prompt_logprobs) score_prompt(chunk, first_row);
+    first_row += chunk.num_tokens;
+  }
+  if (std::ranges::any_of(schedule.chunks, &Chunk::samples)) {
+    sample(schedule, shape.sequences, outputs);
+  } else {
+    stream_->synchronize();  // The next step reuses the inputs' host memory.
+  }
+}
+
+}  // namespace tenon

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <variant>
+
+#include "engine/limits.h"
+#include "engine/sampler.h"
+#include "engine/step_inputs.h"
+#include "models/open_model.h"
+#include "plan/plan_cache.h"
+
+namespace tenon {
+
+/// Owns a model's device memory and plans, and runs what the scheduler picks.
+class Runner {
+ public:
+  Runner(const EngineOptions& options, const Warn& warn);
+
+  const Device& device() const { return *device_; }
+  DType dtype() const { return dtype_; }
+  const ModelConfig& config() const { return opened_.model->config(); }
+  const Limits& limits() const { return limits_; }
+
+  /// Runs the layers, adds to the sequences' prompt_logprobs, and appends the token of each chunk that samples.
+  void run(const Schedule& schedule, std::vector<TokenOutput>& outputs);
+
+ private:
+  using PlanKey = std::variant<StepShape, HeadShape>;
+
+  StepShape largest_step() const;
+  Dims cache_shape(int64_t num_blocks) const;
+  void record(Recorder& recorder, const PlanKey& key) const;
+  MemoryNeeds choose_layouts(const WeightTable& weights);
+  Tensor allocate(DType dtype, const Dims& shape);
+  void run_plan(const PlanKey& key);
+  void score_prompt(const Chunk& chunk, int64_t first_row);
+  void sample(const Schedule& schedule, int64_t rows, std::vector<TokenOutput>& outputs);
+
+  Registry registry_;
+  Device* device_;
+  std::unique_ptr<Stream> stream_;
+  Selector selector_;
+  OpenModel opened_;
+  DType dtype_;
+  Limits limits_;
+  StepInputs inputs_;
+  Sampler sampler_;
+  std::vector<Buffer> buffers_;
+  Tensor hidden_;  ///< Carries the layers' result to the head, whose plans are separate.
+  Tensor cos_sin_cache_;
+  Tensor kv_cache_;
+  Arena arena_;
+  PlanCache<PlanKey> plans_;
+};
+
+}  // namespace tenon

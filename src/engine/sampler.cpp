@@ -1,0 +1,73 @@
+#include "engine/sampler.h"
+
+#include "ops/adapters/select_last_token_hidden.h"
+#include "ops/argmax.h"
+#include "ops/compute_topk_logprobs.h"
+
+namespace tenon {
+
+Sampler::Sampler(Device& device, int64_t max_rows) : exchange_(device, 0) {
+  exchange_ = Exchange(device, carve({true, max_rows, kMaxLogprobs}).bytes);
+}
+
+Sampler::Tensors Sampler::carve(const HeadShape& shape) const {
+  Tensors t;
+  t.tokens = exchange_.carve(t.bytes, DType::kInt64, {shape.rows});
+  if (shape.scores_prompt) t.hidden_rows = exchange_.carve(t.bytes, DType::kInt64, {shape.rows});
+  if (shape.num_logprobs) {
+    t.top_tokens = exchange_.carve(t.bytes, DType::kInt64, {shape.rows, 1 + *shape.num_logprobs});
+    t.logprobs = exchange_.carve(t.bytes, DType::kFloat32, t.top_tokens.shape);
+    t.ranks = exchange_.carve(t.bytes, DType::kInt64, {shape.rows});
+  }
+  return t;
+}
+
+void Sampler::record(CallSink& sink, const HeadShape& shape, const Llama& model, const Tensor& hidden,
+                     const Tensor& input_offsets) const {
+  const Tensors t = carve(shape);
+  const Tensor selected = sink.temporary(hidden.dtype, hidden.shape.with(0, shape.rows));
+  if (shape.scores_prompt) {
+    sink.call(ops::IndexSelect{hidden, 0, t.hidden_rows, selected});
+  } else {
+    ops::select_last_token_hidden(sink, selected.unflatten(0, shape.rows), hidden.unflatten(0, 1), input_offsets);
+  }
+  const Tensor logits = model.logits(sink, selected);
+  if (!shape.scores_prompt) sink.call(ops::Argmax{.input = logits, .dim = -1, .out = t.tokens});
+  if (shape.num_logprobs) {
+    sink.call(ops::ComputeTopkLogprobs{logits, *shape.num_logprobs, t.tokens, t.top_tokens, t.logprobs, t.ranks});
+  }
+}
+
+void Sampler::upload_targets(const HeadShape& shape, int64_t first_row, std::span<const TokenId> tokens,
+                             Stream& stream) const {
+  const Tensors t = carve(shape);
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    const int64_t source = std::min(row, std::ssize(tokens) - 1);  // Padding repeats the last row.
+    exchange_.on_host<int64_t>(t.tokens)[row] = tokens[source];
+    exchange_.on_host<int64_t>(t.hidden_rows)[row] = first_row + source;
+  }
+  exchange_.upload(stream, t.top_tokens.offset_bytes);
+}
+
+void Sampler::download(const HeadShape& shape, Stream& stream) const {
+  exchange_.download(stream, carve(shape).bytes);
+  stream.synchronize();
+}
+
+TokenId Sampler::token(int64_t row) const {
+  return static_cast<TokenId>(exchange_.on_host<int64_t>(carve({false, 1, {}}).tokens)[row]);
+}
+
+Logprobs Sampler::logprobs(const HeadShape& shape, int64_t row, int64_t num_logprobs) const {
+  const Tensors t = carve(shape);
+  const int64_t* tokens = exchange_.on_host<int64_t>(t.top_tokens.row(row));
+  const float* values = exchange_.on_host<float>(t.logprobs.row(row));
+  Logprobs result;
+  for (int64_t entry = 0; entry <= num_logprobs; ++entry) {
+    const int64_t rank = entry == 0 ? exchange_.on_host<int64_t>(t.ranks)[row] : entry;
+    result.push_back({static_cast<TokenId>(tokens[entry]), values[entry], rank});
+  }
+  return result;
+}
+
+}  // namespace tenon

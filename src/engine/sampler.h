@@ -1,0 +1,55 @@
+#pragma once
+
+#include <span>
+
+#include "engine/exchange.h"
+#include "models/llama.h"
+#include "tenon/engine.h"
+
+namespace tenon {
+
+constexpr int64_t kMaxLogprobs = 20;
+
+/// What a plan of the LM head computes.
+struct HeadShape {
+  /// Score given tokens at given rows. Otherwise pick a token after each sequence's last row.
+  bool scores_prompt;
+  int64_t rows;
+  std::optional<int64_t> num_logprobs;
+
+  auto operator<=>(const HeadShape&) const = default;
+};
+
+/// Records the LM head with what follows it, and carries its results to the host.
+class Sampler {
+ public:
+  Sampler(Device& device, int64_t max_rows);
+
+  /// `input_offsets` is only read when tokens are picked.
+  void record(CallSink& sink, const HeadShape& shape, const Llama& model, const Tensor& hidden,
+              const Tensor& input_offsets) const;
+
+  /// Before a scoring plan: `tokens[i]` follows row `first_row + i` of the hidden states.
+  void upload_targets(const HeadShape& shape, int64_t first_row, std::span<const TokenId> tokens, Stream& stream) const;
+  /// After a plan. Waits for the device.
+  void download(const HeadShape& shape, Stream& stream) const;
+
+  TokenId token(int64_t row) const;
+  Logprobs logprobs(const HeadShape& shape, int64_t row, int64_t num_logprobs) const;
+
+ private:
+  struct Tensors {
+    Tensor tokens;
+    Tensor hidden_rows;
+    Tensor top_tokens;
+    Tensor logprobs;
+    Tensor ranks;
+    int64_t bytes = 0;
+  };
+
+  Tensors carve(const HeadShape& shape) const;
+
+  Exchange exchange_;
+};
+
+}  // namespace tenon

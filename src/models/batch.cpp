@@ -1,0 +1,40 @@
+#include "models/batch.h"
+
+#include "ops/flash_attn_varlen_func.h"
+#include "ops/flash_attn_with_kvcache.h"
+#include "ops/fused/qk_norm_rope_cache.h"
+
+namespace tenon {
+
+Tensor attend(CallSink& sink, const Batch& batch, int layer, const AttentionInputs& inputs) {
+  const Tensor& query = inputs.query;
+  const Tensor key_cache = batch.kv_cache.select(0, layer).select(0, 0);
+  const Tensor value_cache = batch.kv_cache.select(0, layer).select(0, 1);
+  sink.call(ops::QkNormRopeCache{query, inputs.key, inputs.value, inputs.query_norm, inputs.key_norm, inputs.epsilon,
+                                 batch.positions, batch.cos_sin_cache, key_cache, value_cache, batch.slot_mapping});
+
+  const Tensor out = sink.temporary(query.dtype, query.shape);
+  if (batch.is_decode) {
+    sink.call(ops::FlashAttnWithKvcache{.q = query.unflatten(0, 1),
+                                        .k_cache = key_cache,
+                                        .v_cache = value_cache,
+                                        .cache_seqlens = batch.seqlens_k,
+                                        .block_table = batch.block_table,
+                                        .causal = true,
+                                        .out = out.unflatten(0, 1)});
+  } else {
+    sink.call(ops::FlashAttnVarlenFunc{.q = query,
+                                       .k = key_cache,
+                                       .v = value_cache,
+                                       .cu_seqlens_q = batch.cu_seqlens_q,
+                                       .cu_seqlens_k = batch.cu_seqlens_k,
+                                       .max_seqlen_q = batch.max_seqlen_q,
+                                       .max_seqlen_k = batch.max_seqlen_k,
+                                       .causal = true,
+                                       .block_table = batch.block_table,
+                                       .out = out});
+  }
+  return out.view({query.shape[0], query.shape[1] * query.shape[2]});
+}
+
+}  // namespace tenon

@@ -1,0 +1,153 @@
+#include "models/checkpoint.h"
+
+#include <algorithm>
+#include <set>
+
+#include "models/json.h"
+
+namespace tenon {
+namespace {
+
+constexpr int64_t kLengthPrefixBytes = 8;
+
+std::optional<DType> stored_dtype(std::string_view name) {
+  if (name == "F32") return DType::kFloat32;
+  if (name == "F16") return DType::kFloat16;
+  if (name == "BF16") return DType::kBFloat16;
+  return {};
+}
+
+/// Nothing unless `entry[key]` is a short list of sizes.
+std::optional<Dims> read_sizes(const Json& entry, const char* key) {
+  if (!entry.contains(key) || !entry[key].is_array() || entry[key].size() > kMaxRank) return {};
+  Dims sizes;
+  for (const Json& size : entry[key]) {
+    if (!size.is_number_unsigned() || size.get<int64_t>() < 0) return {};
+    sizes.push_back(size);
+  }
+  return sizes;
+}
+
+/// Compares in floating point, where a header's sizes cannot overflow.
+bool fills(const Dims& shape, DType dtype, int64_t bytes) {
+  auto needed = static_cast<double>(size_of(dtype));
+  for (const int64_t size : shape) needed *= static_cast<double>(size);
+  return needed == static_cast<double>(bytes);
+}
+
+std::set<std::string> shard_names(const std::filesystem::path& index_path) {
+  const Json index = read_json_object(index_path);
+  require(index.contains("weight_map") && index["weight_map"].is_object(), "{} has no weight_map", index_path.string());
+  std::set<std::string> shards;
+  for (const Json& shard : index["weight_map"]) {
+    const std::filesystem::path path = shard.is_string() ? shard.get<std::string>() : "";
+    require(!path.empty() && path.is_relative() && std::ranges::find(path, "..") == path.end(),
+            "{}: shard {} is not a file in the model's folder", index_path.string(), excerpt(shard));
+    shards.insert(path);
+  }
+  return shards;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder) : folder_(folder.string()) {
+  const std::filesystem::path single = folder / "model.safetensors";
+  const std::filesystem::path index = folder / "model.safetensors.index.json";
+  if (std::filesystem::exists(single)) {
+    add_file(single);
+    return;
+  }
+  require(std::filesystem::exists(index), "{} is missing, and so is model.safetensors.index.json{}", single.string(),
+          std::filesystem::exists(folder / "pytorch_model.bin") ? "; convert pytorch_model.bin to safetensors" : "");
+  for (const std::string& shard : shard_names(index)) add_file(folder / shard);
+}
+
+void Checkpoint::add_file(const std::filesystem::path& path) {
+  const File& file = files_.emplace_back(path);
+  int64_t header_bytes = 0;
+  file.read(&header_bytes, 0, kLengthPrefixBytes);
+  require(header_bytes >= 0 && header_bytes <= file.size() - kLengthPrefixBytes,
+          "{} is truncated or not a safetensors file (a Git LFS pointer?): it has {} bytes, but claims a header of {}",
+          file.name(), file.size(), static_cast<uint64_t>(header_bytes));
+  const int64_t data_start = kLengthPrefixBytes + header_bytes;
+  const Json header = read_json_object(file, kLengthPrefixBytes, header_bytes);
+
+  std::vector<std::pair<int64_t, int64_t>> extents;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") continue;
+    const std::optional<Dims> shape = read_sizes(entry, "shape");
+    const std::optional<Dims> offsets = read_sizes(entry, "data_offsets");
+    if (!shape || !offsets || offsets->size() != 2 || !entry.contains("dtype") || !entry["dtype"].is_string()) {
+      refuse("{}: tensor {} has a malformed entry: {}", file.name(), name, excerpt(entry));
+    }
+    const int64_t begin = (*offsets)[0];
+    const int64_t end = (*offsets)[1];
+    require(begin <= end && end <= file.size() - data_start,
+            "{} is truncated: tensor {} lies at bytes {} of the data, but there are only {}", file.name(), name,
+            *offsets, file.size() - data_start);
+    const std::string dtype_name = entry["dtype"];
+    const std::optional<DType> dtype = stored_dtype(dtype_name);
+    require(!dtype || fills(*shape, *dtype, end - begin), "{}: tensor {} is {} {}, which does not make its {} bytes",
+            file.name(), name, dtype_name, *shape, end - begin);
+    const bool is_new =
+        tensors_.emplace(name, Stored{&file, dtype_name, dtype, *shape, data_start + begin, end - begin}).second;
+    require(is_new, "{}: tensor {} is also in another shard", file.name(), name);
+    extents.emplace_back(begin, end);
+  }
+  std::ranges::sort(extents);
+  const auto overlap = std::ranges::adjacent_find(extents, [](auto a, auto b) { return a.second > b.first; });
+  if (overlap != extents.end()) refuse("{}: two tensors overlap at byte {}", file.name(), std::next(overlap)->first);
+}
+
+const Checkpoint::Stored& Checkpoint::find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  require(found != tensors_.end(), "{}: tensor {} is missing", folder_, name);
+  return found->second;
+}
+
+std::vector<std::string> Checkpoint::names() const {
+  std::vector<std::string> names;
+  names.reserve(tensors_.size());
+  for (const auto& [name, stored] : tensors_) names.push_back(name);
+  return names;
+}
+
+bool Checkpoint::are_equal(const std::string& first, const std::string& second) const {
+  constexpr int64_t kPieceBytes = 1 << 20;
+  const Stored& a = find(first);
+  const Stored& b = find(second);
+  if (a.dtype_name != b.dtype_name || a.shape != b.shape || a.bytes != b.bytes) return false;
+  std::string piece_a(kPieceBytes, '\0');
+  std::string piece_b = piece_a;
+  for (int64_t done = 0; done < a.bytes && piece_a == piece_b; done += kPieceBytes) {
+    a.file->read(piece_a.data(), a.offset + done, std::min(kPieceBytes, a.bytes - done));
+    b.file->read(piece_b.data(), b.offset + done, std::min(kPieceBytes, a.bytes - done));
+  }
+  return piece_a == piece_b;
+}
+
+void Checkpoint::expect(const std::string& name, const Dims& shape) const {
+  const Stored& stored = find(name);
+  require(stored.dtype.has_value(), "{}: tensor {} is {}, but Tenon reads F32, F16 and BF16", stored.file->name(), name,
+          stored.dtype_name);
+  require(stored.shape == shape, "{}: tensor {} has shape {}, but config.json implies {}", stored.file->name(), name,
+          stored.shape, shape);
+}
+
+void Checkpoint::read(const std::string& name, int64_t first_row, const Tensor& rows) const {
+  const Stored& stored = find(name);
+  const int64_t offset = stored.offset + first_row * (stored.bytes / stored.shape[0]);
+  if (stored.dtype == rows.dtype) {
+    stored.file->read(rows.data(), offset, rows.bytes());
+    return;
+  }
+  visit_float(stored.dtype.value(), [&]<class From>(From) {
+    std::vector<From> values(rows.numel());
+    stored.file->read(values.data(), offset, std::ssize(values) * static_cast<int64_t>(sizeof(From)));
+    visit_float(rows.dtype, [&]<class To>(To) {
+      std::ranges::transform(values, rows.data<To>(), [](From value) { return To(static_cast<float>(value)); });
+    });
+  });
+}
+
+}  // namespace tenon

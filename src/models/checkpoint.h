@@ -1,0 +1,44 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "models/file.h"
+#include "models/weight_source.h"
+
+namespace tenon {
+
+/// The safetensors files of a folder, single or sharded. Opening it reads and checks the headers alone.
+class Checkpoint final : public WeightSource {
+ public:
+  explicit Checkpoint(const std::filesystem::path& folder);
+
+  std::vector<std::string> names() const;
+  bool contains(const std::string& name) const { return tensors_.contains(name); }
+  /// Whether two stored tensors have the same dtype, shape and bytes.
+  bool are_equal(const std::string& first, const std::string& second) const;
+
+  void expect(const std::string& name, const Dims& shape) const override;
+  void read(const std::string& name, int64_t first_row, const Tensor& rows) const override;
+
+ private:
+  struct Stored {
+    const File* file;
+    std::string dtype_name;
+    std::optional<DType> dtype;  ///< Nothing for a type that Tenon cannot read.
+    Dims shape;
+    int64_t offset;
+    int64_t bytes;
+  };
+
+  void add_file(const std::filesystem::path& path);
+  const Stored& find(const std::string& name) const;
+
+  std::string folder_;
+  std::list<File> files_;
+  std::map<std::string, Stored> tensors_;
+};
+
+}  // namespace tenon

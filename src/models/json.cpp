@@ -1,0 +1,65 @@
+#include "models/json.h"
+
+#include "core/check.h"
+
+namespace tenon {
+namespace {
+
+constexpr int64_t kMaxBytes = 100'000'000;
+constexpr int kMaxDepth = 32;
+
+/// Refuses deep nesting, and turns the Infinity and NaN that Python writes into null.
+std::string screened(const std::string& source, const std::string& file) {
+  std::string result;
+  int depth = 0;
+  bool quoted = false;
+  for (size_t at = 0; at < source.size(); ++at) {
+    const std::string_view rest = std::string_view(source).substr(at);
+    if (quoted) {
+      if (rest[0] == '\\') result += source[at++];
+      quoted = rest[0] != '"';
+    } else if (rest.starts_with("NaN") || rest.starts_with("Infinity") || rest.starts_with("-Infinity")) {
+      result += "null";
+      at += rest[0] == 'N' ? 2 : rest.find('y');
+      continue;
+    } else {
+      quoted = rest[0] == '"';
+      if (rest[0] == ']' || rest[0] == '}') --depth;
+      if (rest[0] == '[' || rest[0] == '{') ++depth;
+      require(depth <= kMaxDepth, "{}: JSON is nested more than {} deep", file, kMaxDepth);
+    }
+    result += source[at];
+  }
+  return result;
+}
+
+}  // namespace
+
+Json read_json_object(const File& file, int64_t offset, int64_t bytes) {
+  require(bytes <= kMaxBytes, "{}: {} bytes of JSON are more than the limit of {}", file.name(), bytes, kMaxBytes);
+  std::string source(bytes, '\0');
+  file.read(source.data(), offset, bytes);
+  try {
+    Json parsed = Json::parse(screened(source, file.name()));
+    require(parsed.is_object(), "{} must hold a JSON object, got {}", file.name(), excerpt(parsed));
+    return parsed;
+  } catch (const Json::exception& error) {
+    // What follows "; last read" quotes the file's own bytes, which need not be text.
+    const std::string_view message = error.what();
+    const size_t start = message.find("] ") + 2;
+    refuse("{} is not valid UTF-8 JSON: {}", file.name(), message.substr(start, message.find("; last read") - start));
+  }
+}
+
+Json read_json_object(const std::filesystem::path& path) {
+  const File file(path);
+  return read_json_object(file, 0, file.size());
+}
+
+std::string excerpt(const Json& value) {
+  constexpr size_t kMaxLength = 80;
+  const std::string whole = value.dump(-1, ' ', /*ensure_ascii=*/true);
+  return whole.size() <= kMaxLength ? whole : whole.substr(0, kMaxLength) + "...";
+}
+
+}  // namespace tenon

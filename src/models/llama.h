@@ -1,0 +1,49 @@
+#pragma once
+
+#include "models/batch.h"
+#include "models/config.h"
+#include "models/weights.h"
+
+namespace tenon {
+
+/// Llama, and Qwen2 and Qwen3, which add biases and per-head norms to it.
+class Llama {
+ public:
+  static constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
+  static constexpr const char* kHeadName = "lm_head.weight";
+
+  explicit Llama(ModelConfig config) : config_(std::move(config)), layers_(config_.num_layers) {}
+
+  const ModelConfig& config() const { return config_; }
+  /// Points into this object.
+  WeightTable weight_table();
+
+  /// Writes the final, normalised state of every token to `hidden` [T, hidden_size].
+  void forward(CallSink& sink, const Batch& batch, const Tensor& hidden) const;
+  Tensor logits(CallSink& sink, const Tensor& hidden) const;
+
+ private:
+  struct Projection {
+    Tensor weight;
+    Tensor bias;
+  };
+
+  struct Layer {
+    Tensor attention_norm;
+    Projection qkv;
+    Tensor query_norm;
+    Tensor key_norm;
+    Projection output;
+    Tensor mlp_norm;
+    Projection gate_up;
+    Projection down;
+  };
+
+  ModelConfig config_;
+  Tensor embedding_;
+  std::vector<Layer> layers_;
+  Tensor final_norm_;
+  Tensor head_;
+};
+
+}  // namespace tenon

@@ -1,0 +1,46 @@
+#include "models/open_model.h"
+
+#include <set>
+
+#include "models/checkpoint.h"
+
+namespace tenon {
+namespace {
+
+void check_against(const Checkpoint& checkpoint, Llama& model, const Warn& warn) {
+  std::set<std::string> used = {Llama::kHeadName};
+  for (const Weight& weight : model.weight_table()) {
+    for (const Weight::Part& part : weight.parts) {
+      checkpoint.expect(part.name, part.shape);
+      used.insert(part.name);
+    }
+  }
+  std::vector<std::string> unused = checkpoint.names();
+  // Old checkpoints store RoPE's frequencies, which follow from the config.
+  std::erase_if(unused, [&](const std::string& name) { return used.contains(name) || name.ends_with(".inv_freq"); });
+  if (!unused.empty()) {
+    warn(text("config.json has no use for {} of the checkpoint's tensors, such as {}", unused.size(), unused.front()));
+  }
+}
+
+}  // namespace
+
+OpenModel open_model(const std::filesystem::path& folder, std::string_view load_format, uint64_t seed,
+                     const Warn& warn) {
+  ModelConfig config = read_config(folder);
+  if (load_format == "dummy") return {std::make_unique<Llama>(std::move(config)), dummy_weights(seed)};
+  require(load_format == "auto" || load_format == "safetensors",
+          "load_format must be auto, safetensors or dummy, got '{}'", load_format);
+
+  auto checkpoint = std::make_unique<Checkpoint>(folder);
+  if (config.tie_word_embeddings && checkpoint->contains(Llama::kHeadName) &&
+      !checkpoint->are_equal(Llama::kEmbeddingName, Llama::kHeadName)) {
+    warn("config.json ties the embeddings, but the checkpoint's lm_head.weight differs from them, so it is used");
+    config.tie_word_embeddings = false;
+  }
+  auto model = std::make_unique<Llama>(std::move(config));
+  check_against(*checkpoint, *model, warn);
+  return {std::move(model), std::move(checkpoint)};
+}
+
+}  // namespace tenon

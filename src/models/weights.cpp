@@ -1,0 +1,83 @@
+#include "models/weights.h"
+
+#include "core/packing.h"
+#include "core/thread_pool.h"
+
+namespace tenon {
+namespace {
+
+// Weights pass through a small staging buffer, so loading never holds a second copy of the model.
+constexpr int64_t kStagingBytes = 8 << 20;
+constexpr int64_t kBytesPerRead = 256 << 10;
+
+int64_t row_bytes(const Tensor& tensor) { return tensor.bytes() / tensor.shape[0]; }
+
+int64_t rows_per_piece(const Tensor& tensor) {
+  return round_up(ceil_div(kStagingBytes, row_bytes(tensor)), Packing::kRowMultiple);
+}
+
+/// Fills `piece` with the concatenated weight's rows from `first_row` on.
+void read_piece(const Weight& weight, const WeightSource& source, int64_t first_row, const Tensor& piece) {
+  const int64_t rows_per_read = ceil_div(kBytesPerRead, row_bytes(piece));
+  int64_t part_start = 0;
+  for (const Weight::Part& part : weight.parts) {
+    const int64_t begin = std::max(part_start, first_row);
+    const int64_t end = std::min(part_start + part.shape[0], first_row + piece.shape[0]);
+    parallel_for(ceil_div(end - begin, rows_per_read), [&](int64_t task, int /*thread*/) {
+      const int64_t row = begin + task * rows_per_read;
+      source.read(part.name, row - part_start, piece.narrow(0, row - first_row, std::min(rows_per_read, end - row)));
+    });
+    part_start += part.shape[0];
+  }
+}
+
+}  // namespace
+
+Dims Weight::shape() const {
+  Dims whole = parts.front().shape.with(0, 0);
+  for (const Part& part : parts) whole[0] += part.shape[0];
+  return whole;
+}
+
+int64_t bytes_of(const WeightTable& table) {
+  // Saturates, so that an absurd config is refused as too large.
+  constexpr int64_t kMost = int64_t{1} << 62;
+  int64_t bytes = 0;
+  for (const Weight& weight : table) {
+    bytes = std::min(kMost, bytes + round_up(weight.tensor->span_bytes(), Buffer::kAlignment));
+  }
+  return bytes;
+}
+
+Buffer load_weights(const WeightTable& table, const WeightSource& source, Stream& stream, const Progress& progress) {
+  Device& device = *table.front().tensor->device;
+  int64_t staging_bytes = 0;
+  for (const Weight& weight : table) {
+    staging_bytes = std::max(staging_bytes, rows_per_piece(*weight.tensor) * row_bytes(*weight.tensor));
+  }
+  const Buffer staging = device.allocate_staging(staging_bytes);
+  Buffer storage = device.allocate(bytes_of(table));
+
+  int64_t offset = 0;
+  for (const Weight& weight : table) {
+    Tensor& tensor = *weight.tensor;
+    tensor.base = storage.data() + offset;
+    tensor.placeholder = Tensor::kPlaced;
+    for (int64_t row = 0; row < tensor.shape[0]; row += rows_per_piece(tensor)) {
+      const Dims shape = tensor.shape.with(0, std::min(rows_per_piece(tensor), tensor.shape[0] - row));
+      const Tensor piece = Tensor::contiguous(host_device(), staging.data(), tensor.dtype, shape);
+      read_piece(weight, source, row, piece);
+      if (tensor.packing != nullptr) {
+        tensor.packing->pack(tensor, row, piece, stream);
+      } else {
+        stream.upload(tensor.data() + row * row_bytes(tensor), piece.data(), piece.bytes());
+      }
+      stream.synchronize();
+    }
+    offset += round_up(tensor.span_bytes(), Buffer::kAlignment);
+    if (progress) progress(offset, storage.bytes());
+  }
+  return storage;
+}
+
+}  // namespace tenon

@@ -1,0 +1,69 @@
+#include "ops/call.h"
+
+#include "core/device.h"
+
+namespace tenon {
+namespace {
+
+/// Checks the parts of a fused call, and runs nothing.
+class CheckingSink final : public CallSink {
+ public:
+  explicit CheckingSink(Device& device) : device_(&device) {}
+  void call(Call call) override { call.check(); }
+  Tensor temporary(DType dtype, const Dims& shape) override {
+    return Tensor::contiguous(*device_, nullptr, dtype, shape);
+  }
+  Tensor constant(DType dtype, const Dims& shape, const void* /*host_data*/) override {
+    return temporary(dtype, shape);
+  }
+
+ private:
+  Device* device_;
+};
+
+}  // namespace
+
+void Call::for_each_tensor(const std::function<void(const FieldInfo&, Tensor&)>& visitor) {
+  methods_->visit(args_, [&](const FieldInfo& field, const Tensor& tensor) {
+    if (tensor) visitor(field, const_cast<Tensor&>(tensor));
+  });
+}
+
+void Call::for_each_tensor(const std::function<void(const FieldInfo&, const Tensor&)>& visitor) const {
+  methods_->visit(args_, [&](const FieldInfo& field, const Tensor& tensor) {
+    if (tensor) visitor(field, tensor);
+  });
+}
+
+Device& Call::device() const {
+  Device* first = nullptr;
+  for_each_tensor([&](const FieldInfo&, const Tensor& tensor) {
+    if (first == nullptr) first = tensor.device;
+  });
+  if (first == nullptr) refuse("no tensor was given");
+  return *first;
+}
+
+void Call::check() const {
+  try {
+    Device& shared = device();
+    methods_->visit(args_, [&](const FieldInfo& field, const Tensor& tensor) {
+      require(tensor || field.optional, "{} is required", field.name);
+      if (!tensor) return;
+      require(tensor.device == &shared, "{} is on {}, but the first tensor is on {}", field.name, tensor.device->name(),
+              shared.name());
+      require(tensor.packing == nullptr || field.role == Role::kWeight, "{} cannot be packed", field.name);
+      for (int axis = 0; axis < tensor.rank(); ++axis) {
+        require(!field.is_written() || tensor.shape[axis] <= 1 || tensor.strides[axis] != 0 || tensor.numel() == 0,
+                "{} is written, so it cannot be broadcast; got strides {}", field.name, tensor.strides);
+      }
+    });
+    methods_->check(args_);
+    CheckingSink parts(shared);
+    decompose(parts);
+  } catch (const InvalidInput& error) {
+    refuse("{}: {}", name(), error.what());
+  }
+}
+
+}  // namespace tenon

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <any>
+#include <functional>
+#include <type_traits>
+
+#include "ops/operator.h"
+
+namespace tenon {
+
+class Call;
+
+/// Takes the calls of a model, an adapter or a fused operator, and lends them memory.
+class CallSink {
+ public:
+  virtual ~CallSink() = default;
+  virtual void call(Call call) = 0;
+  /// Contiguous, and undefined until a call writes it.
+  virtual Tensor temporary(DType dtype, const Dims& shape) = 0;
+  /// Contiguous, and set once to a copy of `host_data`.
+  virtual Tensor constant(DType dtype, const Dims& shape, const void* host_data) = 0;
+  /// Labels the calls that follow with a layer of the model, or with none.
+  virtual void set_layer(std::optional<int> /*layer*/) {}
+};
+
+template <class Op, class = void>
+inline constexpr bool kIsFused = false;
+template <class Op>
+inline constexpr bool kIsFused<Op, std::void_t<decltype(&Op::decompose)>> = true;
+
+/// Calls `visitor(field, value)` for each argument of an operator, in order.
+template <class Op, class Visitor>
+void for_each_field(Op& args, const Visitor& visitor) {
+  std::apply([&](const auto&... fields) { (visitor(fields, args.*fields.member), ...); }, Op::fields());
+}
+
+/// Any operator with its arguments.
+class Call {
+ public:
+  template <class Op, class = decltype(Op::fields())>
+  Call(const Op& args) : methods_(&kMethods<Op>), args_(args) {}  // NOLINT(*-explicit-constructor)
+
+  std::string_view name() const { return methods_->name; }
+  bool is_fused() const { return methods_->fused; }
+
+  template <class Op>
+  const Op& args() const {
+    return std::any_cast<const Op&>(args_);
+  }
+
+  /// Visits the tensors that are given.
+  void for_each_tensor(const std::function<void(const FieldInfo&, Tensor&)>& visitor);
+  void for_each_tensor(const std::function<void(const FieldInfo&, const Tensor&)>& visitor) const;
+
+  Device& device() const;
+  /// Throws InvalidInput, with the operator's name first, unless the arguments meet its contract.
+  /// A fused operator's contract is that of its parts.
+  void check() const;
+  /// Only for a canonical operator, on unpacked host tensors.
+  void reference() const { methods_->reference(args_); }
+  /// Only for a fused operator.
+  void decompose(CallSink& sink) const { methods_->decompose(args_, sink); }
+
+ private:
+  using TensorVisitor = std::function<void(const FieldInfo&, const Tensor&)>;
+
+  struct Methods {
+    std::string_view name;
+    bool fused;
+    void (*visit)(const std::any&, const TensorVisitor&);
+    void (*check)(const std::any&);
+    void (*reference)(const std::any&);
+    void (*decompose)(const std::any&, CallSink&);
+  };
+
+  template <class Op>
+  static constexpr Methods kMethods = {
+      Op::kName,
+      kIsFused<Op>,
+      [](const std::any& args, const TensorVisitor& visitor) {
+        for_each_field(std::any_cast<const Op&>(args), [&](const FieldInfo& info, const auto& value) {
+          if constexpr (std::is_same_v<decltype(value), const Tensor&>) visitor(info, value);
+        });
+      },
+      [](const std::any& args) {
+        if constexpr (!kIsFused<Op>) std::any_cast<const Op&>(args).check();
+      },
+      [](const std::any& args) {
+        if constexpr (!kIsFused<Op>) std::any_cast<const Op&>(args).reference();
+      },
+      [](const std::any& args, CallSink& sink) {
+        if constexpr (kIsFused<Op>) std::any_cast<const Op&>(args).decompose(sink);
+      },
+  };
+
+  const Methods* methods_;
+  std::any args_;
+};
+
+}  // namespace tenon

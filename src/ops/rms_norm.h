@@ -1,0 +1,41 @@
+#pragma once
+
+#include "ops/operator.h"
+
+namespace tenon::ops {
+
+/// vLLM's rms_norm: out = input / sqrt(mean(input^2) + epsilon) * weight over the last axis, rounded once.
+/// Last strides are 1 and the others are free. out may be input.
+struct RmsNorm {
+  Tensor out;
+  Tensor input;
+  Tensor weight;
+  double epsilon = 0;
+
+  static constexpr std::string_view kName = "rms_norm";
+  static constexpr auto fields() {
+    return std::tuple(field::output("out", &RmsNorm::out), field::input("input", &RmsNorm::input),
+                      field::input.optional("weight", &RmsNorm::weight),
+                      field::attribute("epsilon", &RmsNorm::epsilon));
+  }
+
+  void check() const {
+    Operand("input", input).has_float_dtype().has_rank(2, kMaxRank).is_unit_last();
+    Operand("out", out).has_rows_like(input, input.shape);
+    Operand("weight", weight).has_rows_like(input, {input.shape[-1]});
+  }
+
+  void reference() const {
+    const int64_t size = input.shape[-1];
+    for (int64_t row = 0; row < input.num_rows(); ++row) {
+      std::vector<double> x = get_all(input.row(row));
+      double squares = 0;
+      for (const double value : x) squares += value * value;
+      const double scale = 1 / std::sqrt(squares / static_cast<double>(size) + epsilon);
+      for (int64_t i = 0; i < size; ++i) x[i] *= scale * (weight ? get(weight, i) : 1);
+      set_all(out.row(row), x);
+    }
+  }
+};
+
+}  // namespace tenon::ops

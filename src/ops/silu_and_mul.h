@@ -1,0 +1,35 @@
+#pragma once
+
+#include "ops/operator.h"
+
+namespace tenon::ops {
+
+/// vLLM's silu_and_mul: out = silu(gate) * up, where input [..., 2N] is gate then up. silu's result is rounded
+/// before the product. Last strides are 1 and the others are free.
+struct SiluAndMul {
+  Tensor out;
+  Tensor input;
+
+  static constexpr std::string_view kName = "silu_and_mul";
+  static constexpr auto fields() {
+    return std::tuple(field::output("out", &SiluAndMul::out), field::input("input", &SiluAndMul::input));
+  }
+
+  void check() const {
+    Operand("input", input).has_float_dtype().has_rank(1, kMaxRank).is_unit_last();
+    require(input.shape[-1] % 2 == 0, "input must have an even last dimension, got shape {}", input.shape);
+    Operand("out", out).has_rows_like(input, input.shape.with(-1, input.shape[-1] / 2));
+  }
+
+  void reference() const {
+    const int64_t size = out.shape[-1];
+    for (int64_t row = 0; row < out.num_rows(); ++row) {
+      const std::vector<double> x = get_all(input.row(row));
+      std::vector<double> y(size);
+      for (int64_t i = 0; i < size; ++i) y[i] = rounded(out.dtype, x[i] / (1 + std::exp(-x[i]))) * x[size + i];
+      set_all(out.row(row), y);
+    }
+  }
+};
+
+}  // namespace tenon::ops

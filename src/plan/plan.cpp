@@ -1,0 +1,79 @@
+#include "plan/plan.h"
+
+namespace tenon {
+
+Plan::Plan(const Recorder& recording, Stream& stream, Replay replay) : stream_(&stream), replay_(replay) {
+  const Layout layout = lay_out(recording.lifetimes());
+  const std::vector<int64_t> constant_offsets = upload_constants(recording);
+  temporary_bytes_ = layout.bytes;
+  for (const Recorder::Step& recorded : recording.steps()) {
+    Call call = recorded.call;
+    call.for_each_tensor([&](const FieldInfo&, Tensor& tensor) {
+      if (tensor.placeholder == Tensor::kPlaced) return;
+      const bool is_constant = recording.placeholders()[tensor.placeholder].constant.has_value();
+      tensor.offset_bytes += (is_constant ? constant_offsets : layout.offsets)[tensor.placeholder];
+      if (is_constant) {
+        tensor.base = constants_.data();
+        tensor.placeholder = Tensor::kPlaced;
+      }
+    });
+    auto prepared = recorded.provider->prepare(call);
+    workspace_bytes_ = std::max(workspace_bytes_, prepared->workspace_bytes());
+    steps_.push_back({std::move(call), recorded.provider->capturable, std::move(prepared)});
+  }
+}
+
+std::vector<int64_t> Plan::upload_constants(const Recorder& recording) {
+  std::vector<int64_t> offsets;
+  std::vector<std::byte> image;
+  for (const Recorder::Placeholder& placeholder : recording.placeholders()) {
+    offsets.push_back(std::ssize(image));
+    if (!placeholder.constant) continue;
+    image.insert(image.end(), placeholder.constant->begin(), placeholder.constant->end());
+    image.resize(round_up(image.size(), Buffer::kAlignment));
+  }
+  if (!image.empty()) {
+    constants_ = recording.device().allocate(std::ssize(image));
+    stream_->upload(constants_.data(), image.data(), constants_.bytes());
+    stream_->synchronize();
+  }
+  return offsets;
+}
+
+void Plan::bind(std::byte* arena) {
+  bound_arena_ = arena;
+  segments_.clear();
+  std::vector<Segment> segments;
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    steps_[i].call.for_each_tensor([&](const FieldInfo&, Tensor& tensor) {
+      if (tensor.placeholder != Tensor::kPlaced) tensor.base = arena;
+    });
+    if (i == 0 || steps_[i].capturable != steps_[i - 1].capturable) segments.push_back({i, i, {}});
+    ++segments.back().last;
+  }
+  for (Segment& segment : segments) {
+    if (replay_ == Replay::kGraph && steps_[segment.first].capturable) {
+      segment.graph = stream_->capture([&] { enqueue(segment); });
+    }
+  }
+  segments_ = std::move(segments);
+}
+
+void Plan::enqueue(const Segment& segment) const {
+  const Launch launch{*stream_, bound_arena_ + temporary_bytes_};
+  for (size_t i = segment.first; i < segment.last; ++i) steps_[i].prepared->run(steps_[i].call, launch);
+}
+
+void Plan::run(Arena& arena) {
+  arena.reserve(arena_bytes());
+  if (segments_.empty() || arena.data() != bound_arena_) bind(arena.data());
+  for (const Segment& segment : segments_) {
+    if (segment.graph) {
+      segment.graph();
+    } else {
+      enqueue(segment);
+    }
+  }
+}
+
+}  // namespace tenon

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "plan/arena.h"
+#include "plan/recorder.h"
+
+namespace tenon {
+
+/// A recording made ready to run: its providers are prepared, its temporaries are offsets into the arena, and its
+/// constants are on the device.
+class Plan {
+ public:
+  enum class Replay : uint8_t {
+    kDirect,
+    kGraph,  ///< Where the device has graphs. They are split around providers that cannot be captured.
+  };
+
+  Plan(const Recorder& recording, Stream& stream, Replay replay);
+
+  int64_t arena_bytes() const { return temporary_bytes_ + workspace_bytes_; }
+
+  /// Queues the calls on the stream. Only the first run, and one after the arena has moved, does any set-up.
+  void run(Arena& arena);
+
+ private:
+  struct Step {
+    Call call;
+    bool capturable;
+    std::unique_ptr<Prepared> prepared;
+  };
+
+  /// Steps [first, last), replayed by `graph` if there is one.
+  struct Segment {
+    size_t first;
+    size_t last;
+    Graph graph;
+  };
+
+  std::vector<int64_t> upload_constants(const Recorder& recording);
+  void bind(std::byte* arena);
+  void enqueue(const Segment& segment) const;
+
+  Stream* stream_;
+  Replay replay_;
+  std::vector<Step> steps_;
+  std::vector<Segment> segments_;
+  Buffer constants_;
+  int64_t temporary_bytes_ = 0;
+  int64_t workspace_bytes_ = 0;
+  std::byte* bound_arena_ = nullptr;
+};
+
+}  // namespace tenon

@@ -1,0 +1,59 @@
+#include "plan/recorder.h"
+
+namespace tenon {
+
+void Recorder::call(Call call) {
+  call.check();
+  if (const Provider* provider = selector_->choose(call)) {
+    steps_.push_back({std::move(call), provider, layer_});
+  } else {
+    call.decompose(*this);
+  }
+}
+
+Tensor Recorder::temporary(DType dtype, const Dims& shape) {
+  Tensor tensor = Tensor::contiguous(*device_, nullptr, dtype, shape);
+  tensor.placeholder = static_cast<int>(placeholders_.size());
+  placeholders_.push_back({tensor.bytes(), {}});
+  return tensor;
+}
+
+Tensor Recorder::constant(DType dtype, const Dims& shape, const void* host_data) {
+  Tensor tensor = temporary(dtype, shape);
+  tensor.immutable = true;
+  const auto* bytes = static_cast<const std::byte*>(host_data);
+  placeholders_.back().constant.emplace(bytes, bytes + tensor.bytes());
+  return tensor;
+}
+
+std::vector<const Packing*> Recorder::agreed_packings() const {
+  std::vector<const Packing*> packings(placeholders_.size());
+  std::vector<bool> seen(placeholders_.size());
+  for (const Step& step : steps_) {
+    if (step.provider->slot == kReferenceSlot) continue;  // It unpacks any form.
+    step.call.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
+      const int id = tensor.placeholder;
+      if (id == Tensor::kPlaced) return;
+      const bool whole = tensor.bytes() == placeholders_[id].bytes;
+      const Packing* wish = field.role == Role::kWeight && whole ? step.provider->packing : nullptr;
+      packings[id] = !seen[id] || packings[id] == wish ? wish : nullptr;
+      seen[id] = true;
+    });
+  }
+  return packings;
+}
+
+std::vector<Lifetime> Recorder::lifetimes() const {
+  std::vector<Lifetime> lifetimes(placeholders_.size());
+  for (int step = 0; step < std::ssize(steps_); ++step) {
+    steps_[step].call.for_each_tensor([&](const FieldInfo&, const Tensor& tensor) {
+      const int id = tensor.placeholder;
+      if (id == Tensor::kPlaced || placeholders_[id].constant) return;
+      if (lifetimes[id].last < 0) lifetimes[id] = {placeholders_[id].bytes, step};
+      lifetimes[id].last = step;
+    });
+  }
+  return lifetimes;
+}
+
+}  // namespace tenon

@@ -1,0 +1,94 @@
+#include "core/thread_pool.h"
+#include "ops/add.h"
+#include "ops/embedding.h"
+#include "ops/index_select.h"
+#include "ops/reshape_and_cache_flash.h"
+#include "providers/cpu/panels.h"
+#include "providers/cpu/providers.h"
+
+// Kernels that move elements and work out indices. Memory bounds them, so they need no instruction set of their own.
+namespace tenon::cpu {
+namespace {
+
+struct Add : Kernel<ops::Add> {
+  static constexpr std::string_view kName = "strided";
+
+  static void run(const Op& args, const Launch& /*launch*/) {
+    const IndexMap left = args.input.broadcast_to(args.out.shape).element_map();
+    const IndexMap right = args.other.broadcast_to(args.out.shape).element_map();
+    const IndexMap out = args.out.element_map();
+    visit_dtype(args.out.dtype, [&]<class T>(T) {
+      parallel_rows(args.out.numel(), 1, [&](int64_t i) {
+        args.out.data<T>()[out(i)] = sum(args.input.data<T>()[left(i)], args.other.data<T>()[right(i)], args.alpha);
+      });
+    });
+  }
+
+  template <class T>
+  static T sum(T left, T right, double alpha) {
+    if constexpr (std::is_integral_v<T>) {
+      return static_cast<T>(left + static_cast<uint64_t>(static_cast<int64_t>(alpha)) * right);
+    } else {
+      return T(static_cast<float>(static_cast<float>(left) + alpha * static_cast<float>(right)));
+    }
+  }
+};
+
+struct IndexSelect : Kernel<ops::IndexSelect> {
+  static constexpr std::string_view kName = "copy";
+
+  static void run(const Op& args, const Launch& /*launch*/) {
+    const int axis = args.axis();
+    parallel_rows(args.index.numel(), args.out.shape.without(axis).product(), [&](int64_t i) {
+      const int64_t source = checked_index(Op::kName, get_int(args.index, i), args.input.shape[axis]);
+      copy_elements(args.out.select(axis, i), args.input.select(axis, source));
+    });
+  }
+};
+
+struct Embedding : Kernel<ops::Embedding> {
+  static constexpr std::string_view kName = "copy";
+  /// So that a tied embedding can share the packed LM head.
+  static const Packing* packing() { return &panel_packing(); }
+
+  static void run(const Op& args, const Launch& /*launch*/) {
+    const Tensor& table = args.weight;
+    parallel_rows(args.input.numel(), table.shape[1], [&](int64_t i) {
+      const int64_t row = checked_index(Op::kName, get_int(args.input, i), table.shape[0]);
+      if (table.packing != nullptr) {
+        table.packing->unpack(table, row, args.out.row(i).broadcast_to({1, table.shape[1]}));
+      } else {
+        copy_elements(args.out.row(i), table.row(row));
+      }
+    });
+  }
+};
+
+struct ReshapeAndCacheFlash : Kernel<ops::ReshapeAndCacheFlash> {
+  static constexpr std::string_view kName = "copy";
+
+  static void run(const Op& args, const Launch& /*launch*/) {
+    parallel_rows(args.slot_mapping.numel(), 2 * args.key.shape[1] * args.key.shape[2], [&](int64_t token) {
+      const int64_t slot = args.slot_mapping.data<int64_t>()[token];
+      if (slot < 0) return;
+      checked_index(Op::kName, slot, args.num_slots());
+      copy_token(args.key_cache, slot, args.key, token);
+      copy_token(args.value_cache, slot, args.value, token);
+    });
+  }
+
+  static void copy_token(const Tensor& cache, int64_t slot, const Tensor& source, int64_t token) {
+    const int64_t size = size_of(cache.dtype);
+    const int64_t target = slot / cache.shape[1] * cache.strides[0] + slot % cache.shape[1] * cache.strides[1];
+    for (int64_t head = 0; head < cache.shape[2]; ++head) {
+      std::copy_n(source.data() + (token * source.strides[0] + head * source.strides[1]) * size, cache.shape[3] * size,
+                  cache.data() + (target + head * cache.strides[2]) * size);
+    }
+  }
+};
+
+}  // namespace
+
+void add_gather(Registry& registry) { registry.add_native<Add, IndexSelect, Embedding, ReshapeAndCacheFlash>(kDevice); }
+
+}  // namespace tenon::cpu

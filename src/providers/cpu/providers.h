@@ -1,0 +1,16 @@
+#pragma once
+
+#include "ops/registry.h"
+
+namespace tenon::cpu {
+
+constexpr std::string_view kDevice = "cpu";
+
+// Each adds the kernels of one file, built for the best instruction set that the machine and TENON_KERNELS allow.
+void add_attention(Registry& registry);
+void add_elementwise(Registry& registry);
+void add_gather(Registry& registry);
+void add_linear(Registry& registry);
+void add_sampling(Registry& registry);
+
+}  // namespace tenon::cpu

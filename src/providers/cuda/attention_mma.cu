@@ -1,0 +1,364 @@
+#include "providers/cuda/attention.cuh"
+#include "providers/cuda/mma.cuh"
+
+// Attention on tensor cores, for prefill and decode. A row is a query token and one head of a KV head's group, so
+// keys and values are read once for the whole group. A block takes 64 rows, 16 to a warp, and walks the keys in tiles
+// of 64 with an online softmax, loading one tile while it works on another.
+//
+// Tiles start at multiples of 64 keys, so a row's bits do not depend on the batch or the phase. The exception is the
+// split kernel for decode, which cuts the keys over more blocks when there are too few to fill the GPU.
+namespace tenon::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kWarpRows = 16;
+constexpr int kBlockRows = kWarps * kWarpRows;
+constexpr int kKeyTile = 64;
+constexpr int kPageMultiple = 16;
+constexpr int kMostHeadDim = 128;
+constexpr int kChunk = 8;  // Elements in one copy.
+constexpr float kLog2E = 1.4426950408889634F;
+
+/// The padding keeps the rows that ldmatrix reads together in different banks.
+template <class T, int kDim>
+struct Tile {
+  T keys[kKeyTile][kDim + kChunk];
+  T values[kKeyTile][kDim + kChunk];
+};
+
+/// Where splits leave their unnormalised results: for each [sequence, query, head, split], head_dim sums, the largest
+/// score (in base 2) and the total of the weights.
+struct Partials {
+  static constexpr int kStatistics = 2;
+
+  __device__ float* at(const Problem& p, int index, int token, int head, int split) const {
+    const int64_t row = (int64_t{index} * p.max_queries + token) * p.num_heads + head;
+    return data + (row * splits + split) * (p.head_dim + kStatistics);
+  }
+
+  float* data;
+  int splits;
+};
+
+__device__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// The whole block starts to copy a tile. Rows past the last key become zeros, because 0 * NaN would be NaN.
+template <class T, int kDim>
+__device__ void load_tile(Tile<T, kDim>& tile, const Problem& p, const Problem::Sequence& sequence, int first_key) {
+  constexpr int kRowsAtOnce = kThreads / (kDim / kChunk);
+  const auto d = static_cast<int>(threadIdx.x % (kDim / kChunk) * kChunk);
+  Problem::Place places[kKeyTile / kPageMultiple];
+#pragma unroll
+  for (int page = 0; page < kKeyTile / kPageMultiple; ++page) {
+    const int key = first_key + page * kPageMultiple;
+    places[page] = key < sequence.num_keys ? p.locate(blockIdx.z, sequence.first_key + key) : Problem::Place{};
+  }
+#pragma unroll
+  for (int page = 0; page < kKeyTile / kPageMultiple; ++page) {
+    const T* keys = p.k.at<T>(places[page].block, places[page].row, blockIdx.y) + d;
+    const T* values = p.v.at<T>(places[page].block, places[page].row, blockIdx.y) + d;
+#pragma unroll
+    for (int pass = 0; pass < kPageMultiple / kRowsAtOnce; ++pass) {
+      const int in_page = pass * kRowsAtOnce + static_cast<int>(threadIdx.x / (kDim / kChunk));
+      const int row = page * kPageMultiple + in_page;
+      const bool valid = first_key + row < sequence.num_keys && d < p.head_dim;
+      copy_async(&tile.keys[row][d], valid ? keys + in_page * p.k.row_stride : p.k.data, valid);
+      copy_async(&tile.values[row][d], valid ? values + in_page * p.v.row_stride : p.v.data, valid);
+    }
+  }
+}
+
+/// The running attention of one warp's 16 rows. A lane holds parts of two of them.
+template <class T, int kDim>
+class WarpRows {
+ public:
+  __device__ WarpRows(const Problem& problem, const Problem::Sequence& sequence, int first_row)
+      : p_(problem), s_(sequence) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + lane_ / 4 + 8 * half;
+      token_[half] = row / p_.group_size();
+      head_[half] = static_cast<int>(blockIdx.y) * p_.group_size() + row % p_.group_size();
+      const T* query = p_.q.at<T>(blockIdx.z, s_.first_query + token_[half], head_[half]);
+#pragma unroll
+      for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
+        const int d = chunk * kChunk + lane_ % 4 * 2;
+        const bool valid = token_[half] < s_.num_queries && d < p_.head_dim;
+        queries_[chunk / 2][chunk % 2 * 2 + half] = valid ? *reinterpret_cast<const uint32_t*>(query + d) : 0;
+      }
+    }
+  }
+
+  __device__ void attend(const Tile<T, kDim>& tile, int first_key) {
+    float scores[kKeyTile / 8][4] = {};
+#pragma unroll
+    for (int d = 0; d < kDim / 16; ++d) {
+#pragma unroll
+      for (int j = 0; j < kKeyTile / 16; ++j) {
+        uint32_t keys[4];
+        load_matrices<false>(keys, &tile.keys[16 * j + lane_ / 16 * 8 + lane_ % 8][16 * d + lane_ / 8 % 2 * 8]);
+        mma<T>(scores[2 * j], queries_[d], keys[0], keys[1]);
+        mma<T>(scores[2 * j + 1], queries_[d], keys[2], keys[3]);
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      adjust(scores, half, first_key + lane_ % 4 * 2);
+      exponentiate(scores, half);
+    }
+#pragma unroll
+    for (int j = 0; j < kKeyTile / 16; ++j) {
+      const float (&low)[4] = scores[2 * j];
+      const float (&high)[4] = scores[2 * j + 1];
+      const uint32_t weights[4] = {pack_pair<T>(low[0], low[1]), pack_pair<T>(low[2], low[3]),
+                                   pack_pair<T>(high[0], high[1]), pack_pair<T>(high[2], high[3])};
+#pragma unroll
+      for (int d = 0; d < kDim / 16; ++d) {
+        uint32_t values[4];
+        load_matrices<true>(values, &tile.values[16 * j + lane_ % 16][16 * d + lane_ / 16 * 8]);
+        mma<T>(sums_[2 * d], weights, values[0], values[1]);
+        mma<T>(sums_[2 * d + 1], weights, values[2], values[3]);
+      }
+    }
+  }
+
+  __device__ void finish(const Partials& partials, int split) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = warp_reduce<4>(totals_[half], Sum());
+      if (token_[half] >= s_.num_queries) continue;
+      const int query_row = s_.first_query + token_[half];
+      if (partials.splits > 1) {
+        float* partial = partials.at(p_, blockIdx.z, token_[half], head_[half], split);
+        for_each_sum(half, [&](int d, float a, float b) { *reinterpret_cast<float2*>(partial + d) = {a, b}; });
+        if (lane_ % 4 == 0) *reinterpret_cast<float2*>(partial + p_.head_dim) = {largest_[half], total};
+        continue;
+      }
+      T* out = p_.out.at<T>(blockIdx.z, query_row, head_[half]);
+      const float scale = total == 0 ? 0 : 1 / total;
+      for_each_sum(half, [&](int d, float a, float b) {
+        *reinterpret_cast<uint32_t*>(out + d) = pack_pair<T>(a * scale, b * scale);
+      });
+      if (p_.lse != nullptr && lane_ % 4 == 0) {
+        *p_.lse_at(blockIdx.z, query_row, head_[half]) = total == 0 ? INFINITY : largest_[half] / kLog2E + logf(total);
+      }
+    }
+  }
+
+ private:
+  /// Calls `visit(key - the lane's first key, score)` for this lane's scores of one row.
+  template <class Visit>
+  __device__ static void for_each_score(float (&scores)[kKeyTile / 8][4], int half, const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 4; ++i) visit(i / 2 * 8 + i % 2, scores[i / 2][2 * half + i % 2]);
+  }
+
+  template <class Visit>
+  __device__ void for_each_sum(int half, const Visit& visit) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
+      const int d = chunk * kChunk + lane_ % 4 * 2;
+      if (d < p_.head_dim) visit(d, sums_[chunk][2 * half], sums_[chunk][2 * half + 1]);
+    }
+  }
+
+  /// Scales one row's scores, in base 2, and hides the keys that it does not see.
+  __device__ void adjust(float (&scores)[kKeyTile / 8][4], int half, int lane_key) const {
+    if (p_.softcap > 0 || p_.slopes != nullptr) {
+      const float slope = p_.slope(blockIdx.z, head_[half]);
+      const int distance = s_.position(token_[half]) - lane_key;
+      for_each_score(scores, half,
+                     [&](int j, float& s) { s = adjust_score(p_, s * p_.scale, slope, distance - j) * kLog2E; });
+    } else {
+      const float scale = p_.scale * kLog2E;
+      for_each_score(scores, half, [&](int, float& s) { s *= scale; });
+    }
+    const Problem::Keys keys = p_.visible_keys(s_, token_[half]);
+    const int first = keys.first - lane_key;
+    const int end = keys.end - lane_key;
+    if (first > 0 || end < kKeyTile) {
+      for_each_score(scores, half, [&](int j, float& s) { s = j >= first && j < end ? s : -INFINITY; });
+    }
+  }
+
+  /// Turns one row's scores into weights, and rescales what it has summed so far.
+  __device__ void exponentiate(float (&scores)[kKeyTile / 8][4], int half) {
+    float largest = largest_[half];
+    for_each_score(scores, half, [&](int, float& s) { largest = fmaxf(largest, s); });
+    largest = warp_reduce<4>(largest, Max());
+    const float shift = shift_for(largest);
+    const float factor = fast_exp2(largest_[half] - shift);
+    largest_[half] = largest;
+    totals_[half] *= factor;
+    for_each_score(scores, half, [&](int, float& s) {
+      s = fast_exp2(s - shift);
+      totals_[half] += s;
+    });
+#pragma unroll
+    for (auto& sums : sums_) {
+      sums[2 * half] *= factor;
+      sums[2 * half + 1] *= factor;
+    }
+  }
+
+  const Problem& p_;
+  Problem::Sequence s_;
+  int lane_ = static_cast<int>(threadIdx.x % kWarpSize);
+  int token_[2];
+  int head_[2];
+  uint32_t queries_[kDim / 16][4];
+  float sums_[kDim / kChunk][4] = {};
+  float largest_[2] = {-INFINITY, -INFINITY};
+  float totals_[2] = {};  ///< Of this lane's keys only.
+};
+
+template <class T, int kDim>
+__global__ void __launch_bounds__(kThreads, 2)
+    attention_mma_kernel(const __grid_constant__ Problem p, const Partials partials) {
+  extern __shared__ uint4 shared_tiles[];
+  auto* tiles = reinterpret_cast<Tile<T, kDim>*>(shared_tiles);
+  await_earlier_kernels();
+  const Problem::Sequence sequence = p.sequence(blockIdx.z);
+  const int rows = sequence.num_queries * p.group_size();
+  // Late rows see the most keys, so they go first.
+  const auto first_row = static_cast<int>((gridDim.x - 1 - blockIdx.x) / partials.splits * kBlockRows);
+  const auto split = static_cast<int>(blockIdx.x % partials.splits);
+  if (first_row >= rows) return;
+
+  const int last_token = (min(first_row + kBlockRows, rows) - 1) / p.group_size();
+  int first_tile = p.visible_keys(sequence, first_row / p.group_size()).first / kKeyTile;
+  int end_tile = ceil_div(p.visible_keys(sequence, last_token).end, kKeyTile);
+  const int tiles_per_split = ceil_div(max(end_tile - first_tile, 0), partials.splits);
+  first_tile += split * tiles_per_split;
+  end_tile = min(end_tile, first_tile + tiles_per_split);
+
+  if (first_tile < end_tile) load_tile(tiles[first_tile % 2], p, sequence, first_tile * kKeyTile);
+  const int warp_row = first_row + static_cast<int>(threadIdx.x / kWarpSize) * kWarpRows;
+  WarpRows<T, kDim> warp(p, sequence, warp_row);
+  for (int tile = first_tile; tile < end_tile; ++tile) {
+    await_copies();
+    __syncthreads();
+    if (tile + 1 < end_tile) load_tile(tiles[(tile + 1) % 2], p, sequence, (tile + 1) * kKeyTile);
+    if (warp_row < rows) warp.attend(tiles[tile % 2], tile * kKeyTile);
+  }
+  warp.finish(partials, split);
+}
+
+/// A block merges the splits of one query head, a thread for each element.
+template <class T>
+__global__ void __launch_bounds__(kMostHeadDim) attention_merge_kernel(const Problem p, const Partials partials) {
+  await_earlier_kernels();
+  const auto d = static_cast<int>(threadIdx.x);
+  if (d >= p.head_dim) return;
+  float largest = -INFINITY;
+  float total = 0;
+  float sum = 0;
+#pragma unroll 8
+  for (int split = 0; split < partials.splits; ++split) {
+    const float* partial = partials.at(p, blockIdx.z, blockIdx.x, blockIdx.y, split);
+    const float2 statistics = *reinterpret_cast<const float2*>(partial + p.head_dim);
+    const float previous = largest;
+    largest = fmaxf(largest, statistics.x);
+    const float old_factor = fast_exp2(previous - shift_for(largest));
+    const float new_factor = fast_exp2(statistics.x - shift_for(largest));
+    total = fmaf(total, old_factor, statistics.y * new_factor);
+    sum = fmaf(sum, old_factor, partial[d] * new_factor);
+  }
+  p.out.at<T>(blockIdx.z, blockIdx.x, blockIdx.y)[d] = static_cast<T>(total == 0 ? 0 : sum / total);
+  if (p.lse != nullptr && d == 0) {
+    *p.lse_at(blockIdx.z, blockIdx.x, blockIdx.y) = total == 0 ? INFINITY : largest / kLog2E + logf(total);
+  }
+}
+
+int row_blocks(const Problem& problem) { return ceil_div(problem.max_queries * problem.group_size(), kBlockRows); }
+
+/// Calls `visitor(kernel, merge kernel, shared bytes)` with the instances that suit the problem.
+template <class Visitor>
+void visit_kernels(const Problem& problem, const Visitor& visitor) {
+  visit_half_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (problem.head_dim <= 64)
+      return visitor(attention_mma_kernel<T, 64>, attention_merge_kernel<T>, 2 * sizeof(Tile<T, 64>));
+    visitor(attention_mma_kernel<T, kMostHeadDim>, attention_merge_kernel<T>, 2 * sizeof(Tile<T, kMostHeadDim>));
+  });
+}
+
+const Tensor& keys_of(const ops::FlashAttnVarlenFunc& args) { return args.k; }
+const Tensor& keys_of(const ops::FlashAttnWithKvcache& args) { return args.k_cache; }
+const Tensor& values_of(const ops::FlashAttnVarlenFunc& args) { return args.v; }
+const Tensor& values_of(const ops::FlashAttnWithKvcache& args) { return args.v_cache; }
+
+template <class Op>
+class MmaAttention : public Kernel<Op> {
+ public:
+  static constexpr std::string_view kName = "attention_mma_kernel";
+
+  static Refusal supports(const Op& args) {
+    const Problem problem = args.problem();
+    if (problem.dtype == DType::kFloat32) return "is for float16 and bfloat16";
+    if (problem.head_dim > kMostHeadDim) return text("needs heads of at most {}", kMostHeadDim);
+    if (args.block_table && problem.page_size % kPageMultiple != 0) return "needs pages that are a multiple of 16";
+    if (!have_wide_rows(args.q, keys_of(args), values_of(args), args.out)) return "needs heads aligned to 16 bytes";
+    return fits_grid(problem);
+  }
+
+  explicit MmaAttention(const Op& args, int splits = 1) : splits_(splits) {
+    const Problem problem = args.problem();
+    visit_kernels(problem, [](auto kernel, auto /*merge*/, size_t bytes) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
+            "reserving shared memory");
+    });
+    const int64_t floats = args.q.num_rows() * splits * (problem.head_dim + Partials::kStatistics);
+    this->workspace_bytes = splits > 1 ? floats * size_of(DType::kFloat32) : 0;
+  }
+
+  void run(const Op& args, const Launch& launch) const {
+    const Problem problem = args.problem();
+    const Partials partials{reinterpret_cast<float*>(launch.workspace), splits_};
+    visit_kernels(problem, [&](auto kernel, auto merge, size_t bytes) {
+      const dim3 blocks(row_blocks(problem) * splits_, problem.num_kv_heads, problem.batch);
+      launch_kernel(kernel, {blocks, kThreads, bytes}, launch, problem, partials);
+      const dim3 heads(problem.max_queries, problem.num_heads, problem.batch);
+      if (splits_ > 1) launch_kernel(merge, {heads, kMostHeadDim}, launch, problem, partials);
+    });
+  }
+
+ private:
+  int splits_;
+};
+
+class SplitMmaAttention : public MmaAttention<ops::FlashAttnWithKvcache> {
+ public:
+  static constexpr std::string_view kName = "attention_mma_kernel+attention_merge_kernel";
+  static constexpr bool kBatchInvariant = false;
+
+  static Refusal supports(const Op& args) {
+    return choose_splits(args) > 1 ? MmaAttention::supports(args) : "has nothing to gain from splitting";
+  }
+
+  explicit SplitMmaAttention(const Op& args) : MmaAttention(args, choose_splits(args)) {}
+
+ private:
+  static int choose_splits(const Op& args) {
+    constexpr int kBlocksPerMultiprocessor = 2;
+    const Problem problem = args.problem();
+    const int64_t blocks = std::max<int64_t>(int64_t{row_blocks(problem)} * problem.num_kv_heads * problem.batch, 1);
+    const int64_t wanted =
+        args.num_splits > 0 ? args.num_splits : kBlocksPerMultiprocessor * traits().multiprocessors / blocks;
+    return static_cast<int>(std::min<int64_t>(wanted, ceil_div(problem.max_keys, kKeyTile)));
+  }
+};
+
+}  // namespace
+
+void add_attention_mma(Registry& registry) {
+  registry
+      .add_native<MmaAttention<ops::FlashAttnVarlenFunc>, SplitMmaAttention, MmaAttention<ops::FlashAttnWithKvcache>>(
+          kDevice);
+}
+
+}  // namespace tenon::cuda

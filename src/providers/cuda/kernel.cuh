@@ -1,0 +1,157 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "providers/cuda/device.h"
+#include "providers/cuda/providers.h"
+
+// What every kernel is written with: element types, wide loads, reductions and the launch.
+namespace tenon::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+constexpr int kWideBytes = 16;  // The widest single load.
+
+template <class Visitor>
+void visit_half_type(DType dtype, const Visitor& visitor) {
+  dtype == DType::kBFloat16 ? visitor(__nv_bfloat16()) : visitor(__half());
+}
+
+/// Calls `visitor` with a value of the device's type for a float dtype.
+template <class Visitor>
+void visit_float_type(DType dtype, const Visitor& visitor) {
+  dtype == DType::kFloat32 ? visitor(float()) : visit_half_type(dtype, visitor);
+}
+
+/// Neighbouring elements that move in one instruction.
+template <class T, int kWidth>
+struct alignas(sizeof(T) * kWidth) Pack {
+  using Element = T;
+  static constexpr int kSize = kWidth;
+
+  __device__ static Pack load(const T* source) { return *reinterpret_cast<const Pack*>(source); }
+  __device__ void store(T* target) const { *reinterpret_cast<Pack*>(target) = *this; }
+  __device__ float operator[](int i) const { return static_cast<float>(values[i]); }
+  __device__ void set(int i, float value) { values[i] = static_cast<T>(value); }
+
+  T values[kWidth];
+};
+
+template <class T>
+using WidePack = Pack<T, kWideBytes / sizeof(T)>;
+
+template <class... Tensors>
+bool have_wide_rows(const Tensors&... tensors) {
+  return (tensors.has_aligned_rows(kWideBytes) && ...);
+}
+
+/// Calls `visitor` with a Pack of the dtype: the widest if `wide`, else of one element.
+template <class Visitor>
+void visit_pack(DType dtype, bool wide, const Visitor& visitor) {
+  visit_float_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    wide ? visitor(WidePack<T>()) : visitor(Pack<T, 1>());
+  });
+}
+
+template <class T>
+__device__ float round_to(float value) {
+  return static_cast<float>(static_cast<T>(value));
+}
+
+/// The arithmetic of silu_and_mul, shared so that fused and separate kernels agree to the bit.
+template <class T>
+__device__ float silu_times(float gate, float up) {
+  return round_to<T>(gate / (1 + expf(-gate))) * up;
+}
+
+__device__ inline float2 rotate(float x, float y, float cos, float sin) {
+  return {fmaf(-y, sin, x * cos), fmaf(x, sin, y * cos)};
+}
+
+struct Sum {
+  template <class V>
+  __device__ V operator()(V a, V b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class V>
+  __device__ V operator()(V a, V b) const {
+    return max(a, b);
+  }
+};
+
+/// Every lane of each group of `kLanes` gets the group's result.
+template <int kLanes = kWarpSize, class V, class Combine>
+__device__ V warp_reduce(V value, Combine combine) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+/// Every thread of the block gets the result. Warps are combined in order.
+template <class V, class Combine>
+__device__ V block_reduce(V value, Combine combine) {
+  __shared__ V of_warp[kWarpSize];
+  value = warp_reduce(value, combine);
+  __syncthreads();  // An earlier reduction may still be reading.
+  if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  value = of_warp[0];
+  for (unsigned warp = 1; warp < blockDim.x / kWarpSize; ++warp) value = combine(value, of_warp[warp]);
+  return value;
+}
+
+__device__ inline int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+/// With dependent launch, a kernel starts while those before it still run. Every thread must call this before it
+/// touches anything but immutable tensors. It also lets the next kernel start.
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  size_t shared_bytes = 0;
+
+  /// One thread for each of `count` items.
+  static Grid covering(int64_t count, int threads = 256) {
+    return {static_cast<unsigned>(ceil_div(count, threads)), threads};
+  }
+};
+
+template <class... Parameters, class... Arguments>
+void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const Launch& launch,
+                   const Arguments&... arguments) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads), grid.shared_bytes,
+                                  stream_of(launch), &early_start,       traits().has_dependent_launch ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+/// The most blocks in a grid's second and third dimensions.
+constexpr int64_t kMaxGridHeight = 65535;
+
+/// The rows of a tensor whose last stride is 1.
+template <class T>
+struct Rows {
+  explicit Rows(const Tensor& tensor) : data(tensor.data<T>()), map(tensor ? tensor.row_map() : IndexMap({}, {})) {}
+  __device__ T* operator[](int64_t row) const { return data + map(row); }
+
+  T* data;
+  IndexMap map;
+};
+
+}  // namespace tenon::cuda

@@ -1,0 +1,285 @@
+#include "ops/fused/add_norm_linear.h"
+#include "providers/cuda/mma.cuh"
+#include "providers/cuda/norm.cuh"
+
+// Products of few rows, which are bound by reading the weights. A block takes 8 or 16 columns, and its 8 warps share
+// out the depth in turns of 32, so a sum has one order and one instruction for any number of rows.
+//
+// Weights go from memory straight into tensor-core fragments. A lane loads 16 neighbouring bytes where a fragment
+// wants scattered ones, and loads its activations likewise: the same shuffle of both leaves their product unchanged.
+// The first round of loads starts before the previous kernel has ended.
+namespace tenon::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kTileColumns = 8;
+constexpr int kLaneDepth = 8;
+constexpr int kStepDepth = kWarps * 4 * kLaneDepth;
+constexpr int kLoadsInFlight = 8;
+static_assert(kThreads == kNormThreads, "fused and separate norms must sum in the same order");
+
+// Every block normalises all rows for itself, which only pays for very few.
+constexpr int kMostFusedRows = 2;
+constexpr int kMostFusedBytes = 36 << 10;
+constexpr int kSharedRowPadding = 32;  // Puts neighbouring rows in different banks.
+
+template <class T>
+struct Matrix {
+  explicit Matrix(const Tensor& tensor) : data(tensor.data<T>()), stride(tensor.row_map().uniform_stride()) {}
+  __device__ Matrix(T* start, int64_t row_stride) : data(start), stride(row_stride) {}
+  __device__ T* operator[](int64_t row) const { return data + row * stride; }
+
+  T* data;
+  int64_t stride;
+};
+
+template <class T>
+struct ProductParams {
+  ProductParams(const ops::Linear& args, bool is_gated)
+      : input(args.input),
+        weight(args.weight),
+        out(args.out),
+        bias(args.bias.data<T>()),
+        rows(static_cast<int>(args.input.num_rows())),
+        columns(static_cast<int>(args.out.shape[-1])),
+        depth(static_cast<int>(args.input.shape[-1])),
+        gated(is_gated),
+        immutable_weight(args.weight.immutable) {}
+
+  Matrix<T> input;
+  Matrix<T> weight;
+  Matrix<T> out;
+  const T* bias;
+  int rows;
+  int columns;
+  int depth;
+  bool gated;  ///< The block's two tiles are then the gate and the up rows of the same 8 columns.
+  bool immutable_weight;
+};
+
+/// One block's share of the product, kRows by kTiles * 8.
+template <class T, int kRows, int kTiles>
+class BlockProduct {
+ public:
+  /// Starts loading weights, and waits for earlier kernels.
+  __device__ explicit BlockProduct(const ProductParams<T>& params) : p_(params) {
+    if (!p_.immutable_weight) await_earlier_kernels();
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      weight_rows_[tile] = p_.weight[weight_row(tile, group_)];
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) load_weights(step, tile, first_k_ + step * kStepDepth);
+#pragma unroll
+      for (int step = kSteps; step < 2 * kSteps; ++step) {
+        if (first_k_ + step * kStepDepth < p_.depth) prefetch_to_l2(weight_rows_[tile] + first_k_ + step * kStepDepth);
+      }
+    }
+    if (p_.immutable_weight) await_earlier_kernels();
+  }
+
+  __device__ void run(const Matrix<T>& input) {
+    float sums[kRowTiles][kTiles][4] = {};
+    for (int round = 0; round < p_.depth; round += kSteps * kStepDepth) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int k = round + step * kStepDepth + first_k_;
+#pragma unroll
+        for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
+          const uint4 upper = load_input(input, 16 * row_tile, k);
+          const uint4 lower = kRows > 8 ? load_input(input, 16 * row_tile + 8, k) : uint4{};
+#pragma unroll
+          for (int tile = 0; tile < kTiles; ++tile) {
+            const uint4& w = weights_[step][tile];
+            mma<T>(sums[row_tile][tile], {upper.x, lower.x, upper.y, lower.y}, w.x, w.y);
+            mma<T>(sums[row_tile][tile], {upper.z, lower.z, upper.w, lower.w}, w.z, w.w);
+          }
+        }
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) load_weights(step, tile, k + kSteps * kStepDepth);
+      }
+    }
+    finish(sums);
+  }
+
+ private:
+  static constexpr int kSteps = kLoadsInFlight / kTiles;
+  static constexpr int kRowTiles = ceil_div(kRows, 16);
+
+  __device__ int first_row() const { return static_cast<int>(blockIdx.y) * kRows; }
+
+  __device__ int column(int tile, int i) const {
+    return static_cast<int>(p_.gated ? blockIdx.x : blockIdx.x * kTiles + tile) * kTileColumns + i;
+  }
+
+  /// Columns past the end repeat the last, and are not written.
+  __device__ int weight_row(int tile, int i) const {
+    return min(column(tile, i), p_.columns - 1) + (p_.gated ? tile * p_.columns : 0);
+  }
+
+  __device__ void load_weights(int step, int tile, int k) {
+    weights_[step][tile] = k < p_.depth ? load_streaming(weight_rows_[tile] + k) : uint4{};
+  }
+
+  __device__ uint4 load_input(const Matrix<T>& input, int row_in_block, int k) const {
+    const int row = first_row() + row_in_block + group_;
+    return row < p_.rows && k < p_.depth ? *reinterpret_cast<const uint4*>(input[row] + k) : uint4{};
+  }
+
+  __device__ void finish(const float (&sums)[kRowTiles][kTiles][4]) const {
+    __shared__ float2 of_warp[kWarps][kTiles][kRows][kTileColumns / 2];
+#pragma unroll
+    for (int eighth = 0; eighth < kRows / 8; ++eighth) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const float* pair = &sums[eighth / 2][tile][eighth % 2 * 2];
+        of_warp[threadIdx.x / kWarpSize][tile][8 * eighth + group_][threadIdx.x % 4] = {pair[0], pair[1]};
+      }
+    }
+    __syncthreads();
+
+    const auto row = static_cast<int>(threadIdx.x / kTileColumns);
+    const auto i = static_cast<int>(threadIdx.x % kTileColumns);
+    if (row >= kRows || first_row() + row >= p_.rows) return;
+    float results[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      results[tile] = p_.bias != nullptr ? static_cast<float>(p_.bias[weight_row(tile, i)]) : 0;
+#pragma unroll
+      for (const auto& partial : of_warp) results[tile] += reinterpret_cast<const float*>(partial[tile][row])[i];
+    }
+    if (p_.gated) results[0] = silu_times<T>(round_to<T>(results[0]), round_to<T>(results[kTiles - 1]));
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if (column(tile, i) >= p_.columns || (p_.gated && tile > 0)) break;
+      p_.out[first_row() + row][column(tile, i)] = static_cast<T>(results[tile]);
+    }
+  }
+
+  const ProductParams<T>& p_;
+  int group_ = static_cast<int>(threadIdx.x % kWarpSize / 4);
+  int first_k_ = static_cast<int>(threadIdx.x / kWarpSize * 4 + threadIdx.x % 4) * kLaneDepth;
+  const T* weight_rows_[kTiles];
+  uint4 weights_[kSteps][kTiles];
+};
+
+template <class T, int kRows, int kTiles>
+__global__ void __launch_bounds__(kThreads, 2) linear_mma_kernel(const __grid_constant__ ProductParams<T> params) {
+  BlockProduct<T, kRows, kTiles>(params).run(params.input);
+}
+
+template <class T>
+struct NormParams {
+  Matrix<T> residual;
+  const T* weight;
+  float epsilon;
+  unsigned* readers;  ///< Zero between launches.
+};
+
+// The operator updates input and residual in place, yet every block reads them. So one more block, the last, waits
+// until the others have counted themselves done with reading, and then writes both.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 3)
+    add_norm_linear_kernel(const __grid_constant__ ProductParams<T> p, const NormParams<T> norm) {
+  using P = WidePack<T>;
+  extern __shared__ uint4 shared_rows[];
+  const Matrix<T> normalized(reinterpret_cast<T*>(shared_rows), p.depth + kSharedRowPadding);
+  BlockProduct<T, 8, 2> product(p);
+  for (int row = 0; row < p.rows; ++row) {
+    normalize_row<P, T>(normalized[row], nullptr, p.input[row], norm.residual[row], norm.weight, p.depth, norm.epsilon);
+  }
+  __syncthreads();
+
+  if (blockIdx.x + 1 < gridDim.x) {
+    if (threadIdx.x == 0) atomicAdd(norm.readers, 1);
+    product.run(normalized);
+    return;
+  }
+  if (threadIdx.x == 0) {
+    volatile unsigned* readers = norm.readers;
+    while (*readers != blockIdx.x) {
+    }
+    *readers = 0;
+  }
+  __syncthreads();
+  for (int row = 0; row < p.rows; ++row) {
+    for (auto i = static_cast<int>(threadIdx.x) * P::kSize; i < p.depth; i += kThreads * P::kSize) {
+      add_packs(P::load(p.input[row] + i), P::load(norm.residual[row] + i)).store(norm.residual[row] + i);
+      P::load(normalized[row] + i).store(p.input[row] + i);
+    }
+  }
+}
+
+struct MmaLinear : Kernel<ops::Linear> {
+  static constexpr std::string_view kName = "linear_mma_kernel";
+  static constexpr int kMostBlockRows = kThreads / kTileColumns;
+
+  static Refusal supports(const Op& args) {
+    if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
+    if (args.input.num_rows() > kMostBlockRows * kMaxGridHeight) return "has too many rows";
+    const bool even = args.input.row_map().is_uniform() && args.out.row_map().is_uniform();
+    return even && args.is_unit_last() && have_wide_rows(args.input, args.weight)
+               ? Refusal()
+               : "needs evenly spaced rows, aligned to 16 bytes";
+  }
+
+  static void run(const Op& args, const Launch& launch) {
+    visit_half_type(args.out.dtype, [&](auto element) {
+      const ProductParams<decltype(element)> params(args, /*is_gated=*/false);
+      if (params.rows <= 8) return run_rows<8>(params, launch);
+      if (params.rows <= 16) return run_rows<16>(params, launch);
+      run_rows<kMostBlockRows>(params, launch);
+    });
+  }
+
+  template <int kRows, class T>
+  static void run_rows(const ProductParams<T>& params, const Launch& launch) {
+    // Two tiles read the input half as often, but only if that leaves a block for every multiprocessor.
+    const int tiles = params.columns >= 2 * kTileColumns * traits().multiprocessors ? 2 : 1;
+    const dim3 blocks(ceil_div(params.columns, tiles * kTileColumns), ceil_div(params.rows, kRows));
+    launch_kernel(tiles == 2 ? linear_mma_kernel<T, kRows, 2> : linear_mma_kernel<T, kRows, 1>, {blocks, kThreads},
+                  launch, params);
+  }
+};
+
+class AddNormLinear : public Kernel<ops::AddNormLinear> {
+ public:
+  static constexpr std::string_view kName = "add_norm_linear_kernel";
+
+  static Refusal supports(const Op& args) {
+    if (args.input.num_rows() > kMostFusedRows || shared_bytes(args) > kMostFusedBytes) {
+      return text("is for at most {} rows of {} bytes together", kMostFusedRows, kMostFusedBytes);
+    }
+    if (args.weight.numel() == 0) return "needs weights";
+    if (!have_wide_rows(args.residual, args.norm_weight)) return "needs rows aligned to 16 bytes";
+    return MmaLinear::supports(product_of(args));
+  }
+
+  explicit AddNormLinear(const Op& args) : readers_(args.input.device->allocate(sizeof(unsigned))) {}
+
+  void run(const Op& args, const Launch& launch) const {
+    visit_half_type(args.out.dtype, [&](auto element) {
+      using T = decltype(element);
+      const ProductParams<T> params(product_of(args), args.gated);
+      const NormParams<T> norm{Matrix<T>(args.residual), args.norm_weight.data<T>(), static_cast<float>(args.epsilon),
+                               reinterpret_cast<unsigned*>(readers_.data())};
+      const unsigned blocks = ceil_div(params.columns, args.gated ? kTileColumns : 2 * kTileColumns) + 1;
+      launch_kernel(add_norm_linear_kernel<T>, {blocks, kThreads, shared_bytes(args)}, launch, params, norm);
+    });
+  }
+
+ private:
+  static ops::Linear product_of(const Op& args) { return {args.input, args.weight, args.bias, args.out}; }
+
+  static size_t shared_bytes(const Op& args) {
+    return args.input.num_rows() * (args.input.shape[-1] + kSharedRowPadding) * size_of(args.input.dtype);
+  }
+
+  Buffer readers_;
+};
+
+}  // namespace
+
+void add_linear_mma(Registry& registry) { registry.add_native<MmaLinear, AddNormLinear>(kDevice); }
+
+}  // namespace tenon::cuda

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "providers/cuda/kernel.cuh"
+
+namespace tenon::cuda {
+
+/// A row's squares are summed by this many threads, or by as many as it has packs, which gives the same bits.
+constexpr int kNormThreads = 256;
+
+template <class P>
+__device__ P add_packs(P left, const P& right) {
+#pragma unroll
+  for (int j = 0; j < P::kSize; ++j) left.set(j, left[j] + right[j]);
+  return left;
+}
+
+/// The whole block writes rms_norm(input + residual) to `out`, and the rounded sum to `sum_out`.
+/// `residual`, `sum_out` and `weight` may be null, and the rows may alias.
+template <class P, class T = typename P::Element>
+__device__ void normalize_row(T* out, T* sum_out, const T* input, const T* residual, const T* weight, int size,
+                              float epsilon) {
+  const int first = static_cast<int>(threadIdx.x) * P::kSize;
+  const int step = static_cast<int>(blockDim.x) * P::kSize;
+  // A thread's first pack stays in registers, so a short row costs one trip to memory. The rest waits in `out`.
+  P first_x{};
+  P first_weight{};
+  if (weight != nullptr && first < size) first_weight = P::load(weight + first);
+  float squares = 0;
+  for (int i = first; i < size; i += step) {
+    const P x = residual != nullptr ? add_packs(P::load(input + i), P::load(residual + i)) : P::load(input + i);
+    if (sum_out != nullptr) x.store(sum_out + i);
+    if (i == first) {
+      first_x = x;
+    } else {
+      x.store(out + i);
+    }
+#pragma unroll
+    for (int j = 0; j < P::kSize; ++j) squares = fmaf(x[j], x[j], squares);
+  }
+  const float scale = rsqrtf(block_reduce(squares, Sum()) / static_cast<float>(size) + epsilon);
+  for (int i = first; i < size; i += step) {
+    P x = i == first ? first_x : P::load(out + i);
+    const P w = i == first || weight == nullptr ? first_weight : P::load(weight + i);
+#pragma unroll
+    for (int j = 0; j < P::kSize; ++j) x.set(j, weight != nullptr ? x[j] * scale * w[j] : x[j] * scale);
+    x.store(out + i);
+  }
+}
+
+}  // namespace tenon::cuda

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "ops/registry.h"
+
+namespace tenon::cuda {
+
+constexpr std::string_view kDevice = "cuda";
+
+// Each adds the kernels of one file.
+void add_attention_mma(Registry& registry);
+void add_attention_simt(Registry& registry);
+void add_elementwise(Registry& registry);
+void add_gather(Registry& registry);
+void add_linear_cublaslt(Registry& registry);
+void add_linear_mma(Registry& registry);
+void add_linear_simt(Registry& registry);
+void add_norm(Registry& registry);
+void add_rope_cache(Registry& registry);
+void add_sampling(Registry& registry);
+
+}  // namespace tenon::cuda
