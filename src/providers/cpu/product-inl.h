@@ -46,8 +46,7 @@ HWY_INLINE Vec load_column(const T* group) {
   if constexpr (kGroup<T> == 1) {
     return load(group);
   } else {
-    hn::Vec<decltype(kBits)> pairs;
-    hwy::CopyBytes<kLanes * sizeof(uint32_t)>(group, &pairs);
+    const auto pairs = hn::LoadU(kBits, reinterpret_cast<const uint32_t*>(group));
     return hn::BitCast(kFloats, kInGroup == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(kBits, 0xFFFF0000)));
   }
 }

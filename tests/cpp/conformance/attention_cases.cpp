@@ -1,0 +1,154 @@
+#include <numeric>
+
+#include "conformance/operands.h"
+#include "ops/flash_attn_varlen_func.h"
+#include "ops/flash_attn_with_kvcache.h"
+
+namespace tenon::conformance {
+namespace {
+
+using enum DType;
+using Lengths = std::vector<double>;
+
+// A tiled softmax rounds its exponentials against a running maximum, the reference against the final one.
+constexpr double kAllowance = 2;
+
+struct Setup {
+  std::string name;
+  Lengths keys;
+  Lengths queries;  ///< With a cache, every sequence takes the first.
+  int64_t heads = 4;
+  int64_t kv_heads = 2;
+  int64_t head_dim = 64;
+  int64_t page = 0;  ///< 0 is unpaged.
+  bool causal = true;
+  ops::Window window = {-1, -1};
+  double softcap = 0;
+  bool alibi = false;
+  bool lse = false;
+  std::optional<double> scale;
+  int64_t splits = 0;
+};
+
+std::vector<Setup> setups() {
+  return {
+      {.name = "page edges", .keys = {15, 16, 17, 64, 65}, .queries = {1, 16, 17, 2, 65}, .page = 16},
+      {.name = "pages of 48", .keys = {200, 97}, .queries = {1, 70}, .head_dim = 128, .page = 48, .lse = true},
+      {.name = "pages of 256", .keys = {300}, .queries = {3}, .heads = 9, .kv_heads = 3, .page = 256},
+      {.name = "pages of 5", .keys = {23}, .queries = {4}, .page = 5},
+      {.name = "long", .keys = {1100, 40}, .queries = {1, 1}, .heads = 2, .kv_heads = 1, .head_dim = 32, .page = 16},
+      {.name = "three splits", .keys = {450, 3}, .queries = {2, 1}, .page = 32, .lse = true, .splits = 3},
+      {.name = "no keys", .keys = {0, 70, 0}, .queries = {1, 0, 3}, .page = 16, .lse = true},
+      {.name = "no keys, not causal", .keys = {0}, .queries = {1}, .causal = false, .lse = true},
+      {.name = "more queries than keys", .keys = {3, 70}, .queries = {7, 75}, .head_dim = 16, .lse = true},
+      {.name = "not causal", .keys = {130, 9}, .queries = {5, 20}, .head_dim = 96, .causal = false, .scale = 0.05},
+      {.name = "wide group", .keys = {70}, .queries = {5}, .heads = 20, .kv_heads = 1, .head_dim = 8, .page = 16},
+      {.name = "odd heads", .keys = {70}, .queries = {9}, .heads = 1, .kv_heads = 1, .head_dim = 21},
+      {.name = "heads of 256", .keys = {67}, .queries = {3}, .heads = 2, .head_dim = 256, .page = 16},
+      {.name = "sliding window", .keys = {260, 20}, .queries = {70, 20}, .head_dim = 16, .page = 16, .window = {40, -1}},
+      {.name = "two-sided window", .keys = {150}, .queries = {90}, .head_dim = 16, .causal = false, .window = {3, 70}},
+      {.name = "softcap", .keys = {80}, .queries = {6}, .softcap = 1.5, .lse = true},
+      {.name = "alibi", .keys = {80, 33}, .queries = {6, 1}, .causal = false, .alibi = true, .lse = true},
+  };
+}
+
+int64_t longest(const Lengths& lengths) { return static_cast<int64_t>(std::ranges::max(lengths)); }
+
+Tensor prefix_sums(Operands& o, const Lengths& lengths) {
+  Lengths sums = {0};
+  std::partial_sum(lengths.begin(), lengths.end(), std::back_inserter(sums));
+  return o.list(kInt32, sums);
+}
+
+Tensor slopes(Operands& o, const Setup& s) {
+  return s.alibi ? o.filled(o.blank(kFloat32, {std::ssize(s.keys), s.heads}), 0.05) : Tensor();
+}
+
+struct Cache {
+  Tensor keys;
+  Tensor values;
+  Tensor table;
+};
+
+/// Only the rows in use are filled. The rest stay NaN, which must not reach the output.
+Cache make_cache(Operands& o, const Setup& s) {
+  const int64_t batch = std::ssize(s.keys);
+  const int64_t rows = s.page > 0 ? s.page : longest(s.keys) + 3;
+  const int64_t pages = s.page > 0 ? longest(s.keys) / s.page + 2 : 1;
+  Cache cache{o.blank({batch * pages, rows, s.kv_heads, s.head_dim}), o.blank({batch * pages, rows, s.kv_heads, s.head_dim})};
+  if (s.page > 0) cache.table = o.list(kInt32, o.shuffled(batch * pages)).view({batch, pages});
+  for (int64_t b = 0; b < batch; ++b) {
+    for (int64_t j = 0; j < static_cast<int64_t>(s.keys[b]); ++j) {
+      for (const Tensor& part : {cache.keys, cache.values}) {
+        o.filled(s.page > 0 ? ops::paged_row("", part, cache.table, b, j) : part.select(0, b).select(0, j));
+      }
+    }
+  }
+  return cache;
+}
+
+Call varlen(Operands& o, const Setup& s) {
+  // Two more rows than the sequences cover, as in a padded step.
+  const auto tokens = static_cast<int64_t>(std::reduce(s.queries.begin(), s.queries.end())) + 2;
+  const Dims packed = {static_cast<int64_t>(std::reduce(s.keys.begin(), s.keys.end())), s.kv_heads, s.head_dim};
+  const Cache cache = s.page > 0 ? make_cache(o, s) : Cache{o.normal(packed), o.normal(packed)};
+  return ops::FlashAttnVarlenFunc{.q = o.normal({tokens, s.heads, s.head_dim}),
+                                  .k = cache.keys,
+                                  .v = cache.values,
+                                  .cu_seqlens_q = prefix_sums(o, s.queries),
+                                  .cu_seqlens_k = prefix_sums(o, s.keys),
+                                  .max_seqlen_q = longest(s.queries) + 50,
+                                  .max_seqlen_k = longest(s.keys) + 50,
+                                  .softmax_scale = s.scale,
+                                  .causal = s.causal,
+                                  .window_size = s.window,
+                                  .softcap = s.softcap,
+                                  .alibi_slopes = slopes(o, s),
+                                  .return_attn_probs = s.lse,
+                                  .block_table = cache.table,
+                                  .out = o.blank({tokens, s.heads, s.head_dim}),
+                                  .softmax_lse = s.lse ? o.dense_blank(kFloat32, {s.heads, tokens}) : Tensor()};
+}
+
+ops::FlashAttnWithKvcache with_cache(Operands& o, const Setup& s) {
+  const Dims shape = {std::ssize(s.keys), static_cast<int64_t>(s.queries[0]), s.heads, s.head_dim};
+  const Cache cache = make_cache(o, s);
+  return {.q = o.normal(shape),
+          .k_cache = cache.keys,
+          .v_cache = cache.values,
+          .cache_seqlens = o.list(kInt32, s.keys),
+          .block_table = cache.table,
+          .softmax_scale = s.scale,
+          .causal = s.causal,
+          .window_size = s.window,
+          .softcap = s.softcap,
+          .alibi_slopes = slopes(o, s),
+          .num_splits = s.splits,
+          .return_softmax_lse = s.lse,
+          .out = o.blank(shape),
+          .softmax_lse = s.lse ? o.dense_blank(kFloat32, {shape[0], s.heads, shape[1]}) : Tensor()};
+}
+
+}  // namespace
+
+std::vector<Case> attention_cases() {
+  std::vector<Case> cases;
+  for (const Setup& setup : setups()) {
+    cases.push_back({setup.name, [=](Operands& o) { return varlen(o, setup); }, kAllowance});
+    cases.push_back({setup.name, [=](Operands& o) { return with_cache(o, setup); }, kAllowance});
+  }
+  cases.push_back({"whole caches, chosen and padded on the left",
+                   [](Operands& o) {
+                     ops::FlashAttnWithKvcache op = with_cache(o, {.keys = {90, 90}, .queries = {2}});
+                     op.k_cache = op.k_cache.narrow(1, 0, 90);
+                     op.v_cache = op.v_cache.narrow(1, 0, 90);
+                     op.cache_seqlens = {};
+                     op.cache_batch_idx = o.list(kInt32, {1, 0});
+                     op.cache_leftpad = o.list(kInt32, {7, 0});
+                     return op;
+                   },
+                   kAllowance});
+  return cases;
+}
+
+}  // namespace tenon::conformance

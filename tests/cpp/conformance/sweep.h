@@ -1,0 +1,32 @@
+#pragma once
+
+#include "conformance/operands.h"
+#include "ops/provider.h"
+
+namespace tenon::conformance {
+
+/// A case with its operands, and what the reference makes of them.
+class Trial {
+ public:
+  Trial(const Case& test_case, DType dtype, Spacing spacing);
+
+  const Call& call() const { return call_; }
+
+  struct Outcome {
+    bool supported = false;
+    std::optional<std::string> fault;
+  };
+
+  /// Holds the provider to the reference, and checks that it changes no other byte.
+  Outcome run(const Provider& provider, Device& device, Stream& stream, bool pack_weights);
+
+ private:
+  std::optional<std::string> compare(const Buffer& actual);
+
+  double allowance_;
+  Operands operands_;
+  Call call_;
+  Buffer expected_;  ///< Worked out when first needed.
+};
+
+}  // namespace tenon::conformance

@@ -1,0 +1,80 @@
+#include <atomic>
+#include <cmath>
+#include <random>
+#include <thread>
+
+#include "core/thread_pool.h"
+#include "support.h"
+
+namespace tenon {
+namespace {
+
+template <class T>
+void expect_rounding_to_nearest_even(uint16_t largest_finite) {
+  for (uint16_t bits = 0; bits < largest_finite; ++bits) {
+    const auto below = static_cast<float>(std::bit_cast<T>(bits));
+    const auto above = static_cast<float>(std::bit_cast<T>(static_cast<uint16_t>(bits + 1)));
+    const float middle = below + (above - below) / 2;
+    ASSERT_LT(below, above);
+    ASSERT_EQ(T(below).bits, bits);
+    ASSERT_EQ(T(-below).bits, bits | 0x8000);
+    ASSERT_EQ(T(std::nextafter(middle, 0.0F)).bits, bits);
+    ASSERT_EQ(T(middle).bits, bits + bits % 2);
+    ASSERT_EQ(T(std::nextafter(middle, INFINITY)).bits, bits + 1);
+  }
+  EXPECT_TRUE(std::isnan(static_cast<float>(T(NAN))));
+  EXPECT_EQ(static_cast<float>(T(-INFINITY)), -INFINITY);
+}
+
+TEST(HalfTypes, RoundToNearestEven) {
+  expect_rounding_to_nearest_even<Float16>(0x7BFF);
+  expect_rounding_to_nearest_even<BFloat16>(0x7F7F);
+  EXPECT_EQ(Float16(1).bits, 0x3C00);
+  EXPECT_EQ(Float16(0x1p-24F).bits, 1);
+  EXPECT_EQ(static_cast<float>(Float16(65519)), 65504);
+  EXPECT_EQ(static_cast<float>(Float16(65520)), INFINITY);
+  EXPECT_EQ(BFloat16(1).bits, 0x3F80);
+}
+
+TEST(IndexMap, AgreesWithTheStridesOfRandomViews) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 2000; ++trial) {
+    Dims shape;
+    Dims strides;
+    for (auto axis = random() % 5; axis > 0; --axis) {
+      shape.push_back(static_cast<int64_t>(1 + random() % 3));
+      strides.push_back(static_cast<int64_t>(random() % 7));
+    }
+    const IndexMap map(shape, strides);
+    for (int64_t position = 0; position < shape.product(); ++position) {
+      int64_t offset = 0;
+      int64_t rest = position;
+      for (int axis = shape.size() - 1; axis >= 0; rest /= shape[axis--]) offset += rest % shape[axis] * strides[axis];
+      ASSERT_EQ(map(position), offset) << to_string(shape) << to_string(strides);
+    }
+  }
+}
+
+TEST(ThreadPool, RunsEachTaskOnceForCompetingCallers) {
+  const auto caller = [] {
+    for (int count = 0; count < 300; ++count) {
+      std::vector<int> runs(count);
+      parallel_for(count, [&](int64_t task, int thread) { runs[task] += thread < thread_count() ? 1 : 100; });
+      ASSERT_EQ(runs, std::vector<int>(count, 1));
+      if (count % 100 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));  // Lets the workers sleep.
+    }
+  };
+  const std::jthread other(caller);
+  caller();
+}
+
+TEST(ThreadPool, PassesOnAnExceptionAndCarriesOn) {
+  const auto failing = [] { parallel_for(50, [](int64_t task, int) { require(task != 31, "task {}", task); }); };
+  EXPECT_EQ(refusal_from(failing), "task 31");
+  std::atomic<int> runs = 0;
+  parallel_for(50, [&](int64_t, int) { ++runs; });
+  EXPECT_EQ(runs, 50);
+}
+
+}  // namespace
+}  // namespace tenon

@@ -1,0 +1,86 @@
+#include "engine/sampler.h"
+#include "engine/step_inputs.h"
+#include "models/open_model.h"
+#include "ops/linear.h"
+#include "plan/recorder.h"
+#include "support.h"
+
+namespace tenon {
+namespace {
+
+using Names = std::vector<std::string_view>;
+
+// The model is recorded on tensors with no memory behind them, so it can compute only through what is recorded.
+// With no providers, every fused call is decomposed.
+class CanonicalCalls : public testing::Test {
+ protected:
+  Names record(bool is_decode) {
+    const Llama& model = *opened.model;
+    const ModelConfig& config = model.config();
+    for (const Weight& weight : opened.model->weight_table()) {
+      *weight.tensor = recorder.temporary(config.dtype, weight.shape());
+    }
+    const StepShape shape{is_decode, is_decode ? 3 : 40, 3, is_decode ? 1 : 20, 2};
+    const StepInputs inputs(host_device(), shape, 16);
+    Batch batch = inputs.batch(shape);
+    batch.cos_sin_cache = recorder.temporary(DType::kFloat32, {32, config.head_dim});
+    batch.kv_cache = recorder.temporary(config.dtype, {config.num_layers, 2, 6, 16, config.num_kv_heads, config.head_dim});
+    const Tensor hidden = recorder.temporary(config.dtype, {shape.tokens, config.hidden_size});
+    model.forward(recorder, batch, hidden);
+    Sampler(host_device(), 3).record(recorder, {.rows = 3}, model, hidden, batch.cu_seqlens_q);
+
+    Names names;
+    for (const Recorder::Step& step : recorder.steps()) names.push_back(step.call.name());
+    return names;
+  }
+
+  static Names expected(std::string_view attention) {
+    Names names = {"embedding"};
+    for (const std::string_view first_norm : {"rms_norm", "fused_add_rms_norm"}) {
+      names.insert(names.end(), {first_norm, "linear", "rms_norm", "rms_norm", "rotary_embedding", "reshape_and_cache_flash",
+                                 attention, "linear", "fused_add_rms_norm", "linear", "silu_and_mul", "linear"});
+    }
+    names.insert(names.end(), {"fused_add_rms_norm", "add", "index_select", "linear", "argmax"});
+    return names;
+  }
+
+  TinyModel tiny;
+  OpenModel opened = open_model(tiny.folder, "dummy", 0, {});
+  Registry no_providers;
+  Selector selector{no_providers, {}};
+  Recorder recorder{host_device(), selector};
+};
+
+TEST_F(CanonicalCalls, MakeUpPrefill) { EXPECT_EQ(record(false), expected("flash_attn_varlen_func")); }
+
+TEST_F(CanonicalCalls, MakeUpDecode) { EXPECT_EQ(record(true), expected("flash_attn_with_kvcache")); }
+
+TEST_F(CanonicalCalls, SendOneRowOfEachSequenceToTheHead) {
+  record(false);
+  EXPECT_EQ(to_string(recorder.steps().rbegin()[1].call.args<ops::Linear>().out.shape), "[3, 1000]");
+}
+
+std::vector<double> dummy_values(const std::string& name, uint64_t seed, int64_t first_row, int64_t rows) {
+  std::vector<float> values(rows * 100);
+  const Tensor tensor = Tensor::contiguous(host_device(), values.data(), DType::kFloat32, {rows, 100});
+  dummy_weights(seed)->read(name, first_row, tensor);
+  return get_all(tensor);
+}
+
+TEST(DummyWeights, AreSeededNormals) {
+  for (const auto& [name, mean, deviation] : {std::tuple("up_proj.weight", 0.0, 0.02), {"q_norm.weight", 1.0, 0.1}}) {
+    std::array<double, 5> moments = {};
+    for (const double value : dummy_values(name, 0, 0, 1000)) {
+      for (int power = 0; power < 5; ++power) moments[power] += std::pow((value - mean) / deviation, power) / 1e5;
+    }
+    EXPECT_NEAR(moments[1], 0, 0.02);
+    EXPECT_NEAR(moments[2], 1, 0.02);
+    EXPECT_NEAR(moments[4], 3, 0.15);
+  }
+  EXPECT_EQ(dummy_values("a", 0, 0, 3).back(), dummy_values("a", 0, 2, 1).back());
+  EXPECT_NE(dummy_values("a", 0, 0, 1), dummy_values("a", 1, 0, 1));
+  EXPECT_NE(dummy_values("a", 0, 0, 1), dummy_values("b", 0, 0, 1));
+}
+
+}  // namespace
+}  // namespace tenon

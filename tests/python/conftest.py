@@ -1,0 +1,48 @@
+import functools
+import os
+
+import pytest
+import torch
+
+from support import FAMILIES, REAL_MODEL, save_checkpoint
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    # PyTorch decides whether there is a GPU, so that a Tenon which cannot use one fails.
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """The folder of a family's small checkpoint, saved by Transformers on first use."""
+    return functools.cache(lambda family: save_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(params=FAMILIES)
+def any_checkpoint(request, checkpoints):
+    return checkpoints(request.param)
+
+
+@pytest.fixture
+def checkpoint(checkpoints):
+    return checkpoints("qwen3")
+
+
+@pytest.fixture
+def editable(checkpoint, tmp_path):
+    """A copy of the checkpoint for a test to change."""
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for file in checkpoint.iterdir():
+        (folder / file.name).write_bytes(file.read_bytes())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    if os.environ.get("HF_HUB_OFFLINE") == "1":
+        pytest.skip("the hub is switched off")
+    return os.environ.get("TENON_TEST_MODEL", REAL_MODEL)

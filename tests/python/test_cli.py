@@ -1,0 +1,132 @@
+"""`tenon generate`, run as a user runs it."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from support import BOS, edit_json, judge_greedy, open_judge, run_cli
+
+NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def json_answer(*arguments):
+    done = run_cli("--json", "--device=cpu", *arguments)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def chat_ids(model, content, **variables):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    turn = [{"role": "user", "content": content}]
+    return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False, **variables)
+
+
+def assert_one_error(done, *parts):
+    assert done.returncode == 1
+    assert done.stdout == ""
+    assert re.fullmatch("tenon: error: .*" + ".*".join(parts) + ".*\n", done.stderr), done.stderr
+
+
+def test_the_infinilm_command_prints_a_real_models_answer(real_model):
+    flags = "--device=cpu --enable-paged-attn --attn=flash-attn --disable-prefix-caching --top-k=1 --max-new-tokens=24"
+    done = run_cli(f"--model={real_model}", "--dtype=float32", "--ignore-eos", *flags.split())
+    expected = judge_greedy(open_judge(real_model), chat_ids(real_model, "How are you"), 24)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
+    assert done.stdout == tokenizer.decode(expected, skip_special_tokens=True) + "\n"
+    assert re.search(r"24 new tokens .* tok/s \(cpu, float32\)\n$", done.stderr)
+
+
+def test_json_follows_the_template_with_one_start_token(checkpoint):
+    answer = json_answer("--model", checkpoint, "--max-new-tokens=5", "--ignore-eos")
+    assert set(answer) == {"text", "token_ids", "prompt_token_ids", "finish_reason"}
+    assert answer["prompt_token_ids"] == chat_ids(checkpoint, "How are you")
+    assert answer["prompt_token_ids"].count(BOS) == 1
+    assert answer["token_ids"] == judge_greedy(open_judge(checkpoint), answer["prompt_token_ids"], 5)
+    assert answer["finish_reason"] == "length"
+
+
+def test_no_think_raw_and_token_ids_shape_the_prompt(checkpoint):
+    def prompt_ids(*flags):
+        return json_answer("--model", checkpoint, "--max-tokens=1", *flags)["prompt_token_ids"]
+
+    without_thinking = chat_ids(checkpoint, "Hi", enable_thinking=False)
+    assert prompt_ids("--prompt=Hi", "--no-think") == without_thinking != chat_ids(checkpoint, "Hi")
+    assert prompt_ids("--prompt=Hi", "--raw") == transformers.AutoTokenizer.from_pretrained(checkpoint).encode("Hi")
+    assert prompt_ids("--prompt=4 5 6", "--skip-tokenizer-init") == [4, 5, 6]
+
+
+def test_every_infinilm_flag_for_what_tenon_has_is_accepted(checkpoint):
+    flags = (
+        "--batch-size 3 --top-k 1 --top-p 1.0 --temperature 1.0 --attn paged-attn --num-blocks 512 --block-size 256 "
+        "--enable-graph --skip-load --weight-load sync --tp 1 --pp=1 --dp 1 --log-level ERROR --dtype bfloat16 "
+        "--max-cache-len 64 --max-batch-size 2 --ignore-eos --max-new-tokens 4 --strict --json --device cpu"
+    )
+    done = run_cli("--model", checkpoint, *flags.split())
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [len(json.loads(line)["token_ids"]) for line in done.stdout.splitlines()] == [4, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "parts"),
+    [
+        ("--pp 2", ["--pp", "pipeline"]),
+        ("--draft-model=small", ["--draft-model", "speculative"]),
+        ("--use-mla", ["--use-mla"]),
+        ("--kv-cache-dtype int8", ["--kv-cache-dtype"]),
+        ("--tp 2", ["tensor_parallel_size=2"]),
+        ("--temperature 0.8", ["temperature=0.8"]),
+        ("--promt Hi", ["--promt", "--prompt"]),
+        ("--device=cuda", ["cuda", "no NVIDIA GPU"]),
+        ("--device=nvidia", ["cuda", "no NVIDIA GPU"]),
+        ("--device=metax", ["metax", "MetaX"]),
+        ("--max-model-len=16", [r"prompt has \d+ tokens", "max_model_len is 16"]),
+        ("--model=./nowhere", ["nowhere", "does not exist"]),
+    ],
+)
+def test_what_cannot_be_done_is_one_line_that_names_it(checkpoint, flags, parts):
+    assert_one_error(run_cli("--model", checkpoint, *flags.split(), env=NO_GPU), *parts)
+
+
+def test_a_model_that_the_hub_cannot_supply_is_one_line():
+    done = run_cli("--model=tenon/no-such-model", env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert_one_error(done, "tenon/no-such-model", "not a folder")
+
+
+def test_a_model_too_large_for_the_memory_says_what_is_needed_and_available(editable, device):
+    edit_json(editable / "config.json", hidden_size=2**20, intermediate_size=2**20)
+    done = run_cli("--model", editable, "--load-format=dummy", "--device", device)
+    assert_one_error(done, f"does not fit on {device}", r"needs 3\d.* TiB", r"but [\d.]+ .iB is available")
+
+
+def test_auto_warns_of_a_gpu_that_it_cannot_use(checkpoint, tmp_path):
+    """The stand-in driver reports a GPU, and can do nothing else."""
+    source = "int cuInit(unsigned flags) { return 0; } int cuDeviceGetCount(int *count) { *count = 1; return 0; }"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=source, text=True, check=True)
+    done = run_cli("--model", checkpoint, "--max-tokens=2", env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
+    assert done.returncode == 0
+    assert re.match(r"tenon: warning: .*NVIDIA GPU cannot be used.*\n.*\(cpu, ", done.stderr)
+
+
+def test_the_answer_streams_and_ctrl_c_stops_it(editable):
+    edit_json(editable / "config.json", max_position_embeddings=10**6)
+    flags = ["--device=cpu", "--max-tokens=900000", "--ignore-eos", "--skip-tokenizer-init", "--prompt=1"]
+    command = [sys.executable, "-m", "tenon", "generate", "--model", editable, *flags]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509 - a runner may ignore it
+    ) as process:
+        try:
+            assert process.stdout.read(1).isdigit()
+            process.send_signal(signal.SIGINT)
+            _, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, errors.strip()) == (130, b"")

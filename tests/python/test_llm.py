@@ -1,0 +1,175 @@
+"""The behaviour of tenon.LLM."""
+
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import transformers
+
+import tenon
+from support import BOS, edit_json, generate, open_llm, random_prompts, scores
+
+
+@pytest.fixture
+def llm(checkpoint):
+    return open_llm(checkpoint)
+
+
+def tokens_of(results):
+    return [result.outputs[0].token_ids for result in results]
+
+
+def test_results_keep_their_order_and_each_prompt_has_its_own_settings(llm, checkpoint):
+    params = [
+        tenon.SamplingParams(temperature=0, max_tokens=9, ignore_eos=True, logprobs=2),
+        tenon.SamplingParams(top_k=1, temperature=0.7, max_tokens=2, ignore_eos=True, prompt_logprobs=1),
+    ]
+    first, second = llm.generate(["Héllo", {"prompt_token_ids": [1, 2, 3]}], params, use_tqdm=False)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    assert (first.prompt, first.prompt_token_ids) == ("Héllo", tokenizer.encode("Héllo"))
+    assert first.prompt_token_ids.count(BOS) == 1
+    answer = first.outputs[0]
+    assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
+    assert (len(answer.token_ids), answer.finish_reason, first.finished) == (9, "length", True)
+    chosen = [entry[token] for entry, token in zip(answer.logprobs, answer.token_ids, strict=True)]
+    assert [logprob.rank for logprob in chosen] == [1] * 9
+    assert answer.cumulative_logprob == pytest.approx(sum(logprob.logprob for logprob in chosen))
+    assert first.prompt_logprobs is None
+
+    assert (second.prompt, len(second.outputs[0].token_ids), second.outputs[0].logprobs) == (None, 2, None)
+    assert second.prompt_logprobs[0] is None
+    assert second.prompt_logprobs[2][3].decoded_token == tokenizer.decode([3])
+    assert llm.generate([], use_tqdm=False) == []
+
+
+def test_progress_is_shown_unless_turned_off(llm, capsys):
+    llm.generate("a", use_tqdm=False)
+    assert capsys.readouterr().err == ""
+    assert len(tokens_of(llm.generate(["a", "b"]))[0]) == 16
+    assert "2/2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["config.json", "generation_config.json", "tokenizer_config.json", "request"])
+def test_a_stop_token_from_any_source_ends_the_request_and_stays_out_of_the_text(editable, llm, source):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(editable)
+    (free,) = tokens_of(generate(llm, "stop", 30))
+    stop = next(token for token in free if token != free[0] and token < BOS)
+    if source == "tokenizer_config.json":
+        edit_json(editable / source, eos_token=tokenizer.convert_ids_to_tokens(stop))
+    elif source != "request":
+        edit_json(editable / source, eos_token_id=[299, stop])
+
+    llm = open_llm(editable)
+    stop_ids = [stop] if source == "request" else None
+    answer = generate(llm, "stop", 30, ignore_eos=False, stop_token_ids=stop_ids)[0].outputs[0]
+    assert (answer.token_ids, answer.finish_reason) == (free[: free.index(stop) + 1], "stop")
+    assert answer.text == tokenizer.decode(answer.token_ids[:-1], skip_special_tokens=True)
+    assert tokens_of(generate(llm, "stop", 30, ignore_eos=True)) == [free]
+
+
+def test_max_model_len_ends_an_answer_and_refuses_a_longer_prompt(checkpoint):
+    llm = open_llm(checkpoint, max_model_len=32)
+    for max_tokens in (None, 10**15):
+        (result,) = generate(llm, random_prompts(30), max_tokens)
+        assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (2, "length")
+    with pytest.raises(ValueError, match=r"32 tokens.*max_model_len is 32"):
+        generate(llm, random_prompts(32))
+
+
+def test_a_small_pool_makes_requests_wait_and_changes_no_answer(checkpoint, llm, caplog):
+    prompts = random_prompts(16, 17, 18, 19)
+    small = open_llm(checkpoint, num_kv_blocks=8, max_model_len=None)
+    assert "holds 128 tokens" in caplog.text
+    assert tokens_of(generate(small, prompts, 64)) == tokens_of(generate(llm, prompts, 64))
+
+
+def test_threads_may_share_an_llm(llm):
+    prompts = random_prompts(5, 30, 70, 9)
+    with ThreadPoolExecutor(4) as pool:
+        together = [tokens_of(results)[0] for results in pool.map(lambda prompt: generate(llm, prompt, 40), prompts)]
+    assert together == tokens_of(generate(llm, prompts, 40))
+
+
+def test_dummy_weights_need_only_a_config_and_follow_the_seed(checkpoint, tmp_path):
+    (tmp_path / "config.json").write_bytes((checkpoint / "config.json").read_bytes())
+
+    def run(seed, prompt):
+        return generate(open_llm(tmp_path, load_format="dummy", skip_tokenizer_init=True, seed=seed), prompt)[0]
+
+    first, again, other = (run(seed, random_prompts(9)) for seed in (1, 1, 2))
+    assert scores(first).tolist() == scores(again).tolist() != scores(other).tolist()
+    assert first.outputs[0].text == ""
+    with pytest.raises(ValueError, match="skip_tokenizer_init"):
+        run(0, "text")
+
+
+def test_the_checkpoints_defaults_apply_or_are_reported(editable, caplog):
+    edit_json(editable / "generation_config.json", max_new_tokens=3, do_sample=True, temperature=0.6)
+    llm = open_llm(editable)
+    generate(llm, "a")
+    assert not caplog.messages
+    assert len(tokens_of(llm.generate("a", use_tqdm=False))[0]) == 3
+    assert "do_sample" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "cause"),
+    [
+        ({"prompt_token_ids": []}, {}, "empty"),
+        ({"prompt_token_ids": [300]}, {}, "token id 300"),
+        ({"prompt_token_ids": [-1]}, {}, "token id -1"),
+        ({"prompt_token_ids": [2**40]}, {}, "outside any vocabulary"),
+        ({"prompt_token_ids": [1.5]}, {}, "whole numbers"),
+        ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),
+        (7, {}, "text or"),
+        ("\ud800", {}, "Unicode"),
+        ("a", {"max_tokens": 0}, "max_tokens"),
+        ("a", {"max_tokens": "many"}, "max_tokens"),
+        ("a", {"logprobs": 21}, "logprobs must be 0 to 20"),
+        ("a", {"stop_token_ids": [999]}, "stop_token_ids"),
+        ("a", {"temperature": 0.7}, "temperature=0.7"),
+        ("a", {"top_p": 0.9}, "top_p=0.9"),
+    ],
+)
+def test_a_bad_request_is_named_and_leaves_the_engine_clean(llm, prompt, settings, cause):
+    with pytest.raises(ValueError, match=f"prompt 1: .*{re.escape(cause)}"):
+        llm.generate(["fine", prompt], [tenon.SamplingParams(), tenon.SamplingParams(**settings)], use_tqdm=False)
+    assert len(tokens_of(generate(llm, "next", 20))[0]) == 20
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"device": "tpu"},
+        {"dtype": "int8"},
+        {"dtype": 16},
+        {"block_size": 24},
+        {"block_size": 0},
+        {"max_model_len": 601},
+        {"max_num_seqs": -1},
+        {"max_num_batched_tokens": 0},
+        {"num_kv_blocks": 2},
+        {"gpu_memory_utilization": 1.5},
+        {"load_format": "gguf"},
+        {"enable_prefix_caching": True},
+        {"tensor_parallel_size": 2},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named(checkpoint, option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        open_llm(checkpoint, **option)
+
+
+def test_a_generation_loads_no_pytorch(checkpoint, device):
+    script = """
+import sys, tenon
+tenon.LLM(sys.argv[1], device=sys.argv[2], max_num_seqs=1).generate("Hello")
+print(*{line.split("/")[-1] for line in open("/proc/self/maps")}, *sys.modules, sep="\\n")
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script, checkpoint, device], text=True).split()
+    assert f"libtenon_{device}.so" in loaded
+    assert [name for name in loaded if re.search("torch|libc10|transformers", name)] == []

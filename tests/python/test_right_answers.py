@@ -1,0 +1,117 @@
+"""Tenon's numbers against Transformers'."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from support import (
+    ROOT,
+    all_tokens,
+    assert_right_in_float32,
+    assert_right_in_half,
+    generate,
+    judge_greedy,
+    judge_logprobs,
+    open_judge,
+    open_llm,
+    random_prompts,
+    scores,
+    seeded_model,
+)
+
+QUESTIONS = ["How are you", "Explain why the sky is blue.", "Write a Python function that merges two sorted lists."]
+HALF_DTYPES = ["bfloat16", "float16"]
+
+
+@pytest.mark.parametrize(("block_size", "step_tokens"), [(16, 512), (48, 37), (256, 512)])
+def test_float32_agrees_in_prefill_and_in_decode_across_page_edges(any_checkpoint, device, block_size, step_tokens):
+    llm = open_llm(any_checkpoint, device, block_size=block_size, max_num_batched_tokens=step_tokens)
+    assert_right_in_float32(open_judge(any_checkpoint), generate(llm, random_prompts(1, 15, 16, 17, 47, 230), 64))
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("batch", [1, 20])
+def test_half_types_err_no_more_than_transformers(any_checkpoint, device, dtype, batch):
+    llm = open_llm(any_checkpoint, device, dtype=dtype, max_num_seqs=batch)
+    assert_right_in_half(any_checkpoint, device, dtype, generate(llm, random_prompts(*range(20, 120, 5)), 70))
+
+
+def test_top_logprobs_and_ranks_agree(checkpoint, device):
+    (result,) = generate(open_llm(checkpoint, device), random_prompts(140), logprobs=3, prompt_logprobs=3)
+    tokens = all_tokens(result)
+    entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
+    for entry, token, expected in zip(entries, tokens[1:], judge_logprobs(open_judge(checkpoint), tokens), strict=True):
+        assert set(entry) == {token, *expected.topk(3).indices.tolist()}
+        for candidate, reported in entry.items():
+            assert reported.logprob == pytest.approx(expected[candidate].item(), abs=1e-3)
+            margin = expected - expected[candidate]
+            assert (margin > 1e-4).sum() < reported.rank <= (margin > -1e-4).sum()
+
+
+@pytest.mark.parametrize("dtype", ["float32", *HALF_DTYPES])
+def test_deterministic_bits_depend_on_neither_batch_nor_chunk_nor_page_nor_phase(tmp_path, device, dtype):
+    shape = json.loads((ROOT / "benchmarks/qwen3-0.6b/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 2, "vocab_size": 3000}))
+    common = {"dtype": dtype, "load_format": "dummy", "skip_tokenizer_init": True, "deterministic": True}
+    prompt, *others = random_prompts(150, *range(3, 22))
+    llm = open_llm(tmp_path, device, **common)
+    (alone,) = generate(llm, prompt, 50)
+
+    (rescored,) = generate(llm, {"prompt_token_ids": all_tokens(alone)[:-1]}, 1)
+    assert torch.equal(scores(rescored), scores(alone))
+    llm = open_llm(tmp_path, device, block_size=48, max_num_batched_tokens=41, **common)
+    for company in (others[:1], others[:10], others):
+        assert torch.equal(scores(generate(llm, [*company, prompt], 50)[-1]), scores(alone))
+
+
+@pytest.fixture(scope="module")
+def conversations(real_model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
+    turns = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    return [{"prompt_token_ids": prompt} for prompt in ids]
+
+
+def test_a_real_model_gives_the_same_64_tokens_in_float32(real_model, conversations, device):
+    results = generate(open_llm(real_model, device, dtype="float32"), conversations, 64)
+    judge = open_judge(real_model)
+    for result in results:
+        assert result.outputs[0].token_ids == judge_greedy(judge, result.prompt_token_ids, 64)
+    assert_right_in_float32(judge, results)
+
+
+def test_a_real_model_in_bfloat16_errs_no_more_than_transformers(real_model, device):
+    llm = open_llm(real_model, device, dtype="bfloat16")
+    text = (ROOT / "LICENSE").read_text() + (ROOT / "python/tenon/_llm.py").read_text()
+    prompts = [text[start : start + 600] for start in range(0, 12 * 600, 600)]
+    assert_right_in_half(real_model, device, "bfloat16", generate(llm, prompts, 64))
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    folder = tmp_path_factory.mktemp("qwen3-0.6b")
+    with torch.device("cuda"):
+        model = seeded_model(transformers.AutoConfig.from_pretrained(ROOT / "benchmarks/qwen3-0.6b"), deviation=0.02)
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def test_the_qwen3_shape_gives_the_same_64_tokens_in_float32_on_cuda(full_size):
+    llm = open_llm(full_size, "cuda", dtype="float32", skip_tokenizer_init=True)
+    results = generate(llm, random_prompts(5, 100, 300, vocab_size=150_000), 64)
+    judge = open_judge(full_size, "cuda")
+    for result in results:
+        assert result.outputs[0].token_ids == judge_greedy(judge, result.prompt_token_ids, 64)
+    assert_right_in_float32(judge, results)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("batch", [1, 8, 20])
+def test_the_qwen3_shape_errs_no_more_than_transformers_on_cuda(full_size, dtype, batch):
+    llm = open_llm(full_size, "cuda", dtype=dtype, skip_tokenizer_init=True, max_num_seqs=batch)
+    results = generate(llm, random_prompts(*range(20, 220, 10), vocab_size=150_000), 100)
+    assert_right_in_half(full_size, "cuda", dtype, results)
