@@ -4,7 +4,7 @@ project(Tenon VERSION 0.1.0 LANGUAGES CXX)
 set(TENON_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO for when nvcc is found")
 option(TENON_PYTHON "Build the Python extension" OFF)
 option(TENON_TESTS "Build the C++ tests and benchmarks" OFF)
-option(TENON_WERROR "Treat warnings as errors" OFF)
+option(TENON_WERROR "Treat warnings as errors" $ENV{TENON_WERROR})
 set(TENON_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)

@@ -1,4 +1,5 @@
-// Prints the best memory read rate and arithmetic rate that Tenon's threads reach on this CPU, as JSON.
+// Prints the memory read rate and the arithmetic rate that Tenon's threads can sustain on this CPU, as JSON.
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -25,16 +26,18 @@ using Vector = float __attribute__((vector_size(kVectorBytes)));
 
 volatile float sink = 0;
 
+/// The median of several passes, since an engine must sustain its rate and a shared machine's varies.
 template <class Body>
-double best_rate(double amount_per_task, int64_t tasks, const Body& body) {
-  double best = 0;
-  for (int attempt = 0; attempt < 8; ++attempt) {
+double sustained_rate(double amount_per_task, int64_t tasks, const Body& body) {
+  std::array<double, 15> rates{};
+  for (double& rate : rates) {
     const auto start = std::chrono::steady_clock::now();
     parallel_for(tasks, [&](int64_t task, int /*thread*/) { sink = body(task); });
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-    best = std::max(best, amount_per_task * static_cast<double>(tasks) / seconds.count());
+    rate = amount_per_task * static_cast<double>(tasks) / seconds.count();
   }
-  return best;
+  std::ranges::sort(rates);
+  return rates[rates.size() / 2];
 }
 
 /// How many streams a core reads best at once differs from one processor to the next.
@@ -42,7 +45,7 @@ template <int kStreams>
 double read_rate(const Buffer& memory) {
   constexpr int64_t kTaskBytes = 8 << 20;
   constexpr int64_t kLength = kTaskBytes / kVectorBytes / kStreams;
-  return best_rate(kTaskBytes, memory.bytes() / kTaskBytes, [&](int64_t task) {
+  return sustained_rate(kTaskBytes, memory.bytes() / kTaskBytes, [&](int64_t task) {
     const auto* data = reinterpret_cast<const Vector*>(memory.data() + task * kTaskBytes);
     Vector sums[kStreams][2] = {};
     for (int64_t i = 0; i < kLength; i += 2) {
@@ -62,7 +65,7 @@ double arithmetic_rate(int operations_per_lane, const Step& step) {
   constexpr int kChains = 12;
   constexpr int64_t kSteps = 2'000'000;
   constexpr double kLaneSteps = double{kSteps} * kChains * kVectorBytes / sizeof(float);
-  return best_rate(kLaneSteps * operations_per_lane, 16 * int64_t{thread_count()}, [&](int64_t /*task*/) {
+  return sustained_rate(kLaneSteps * operations_per_lane, 4 * int64_t{thread_count()}, [&](int64_t /*task*/) {
     const Vector factor = Vector{} + 0.5F + sink * 0;
     Vector sums[kChains];
     for (int chain = 0; chain < kChains; ++chain) sums[chain] = factor * static_cast<float>(chain);
@@ -82,9 +85,10 @@ void measure() {
   const double bytes = std::max({read_rate<1>(memory), read_rate<2>(memory), read_rate<4>(memory)});
   double flops = arithmetic_rate(2, [](Vector sum, Vector factor) { return sum * factor + factor; });
 #if defined(__AVX512BF16__)
-  flops = std::max(flops, arithmetic_rate(4, [](Vector sum, Vector factor) -> Vector {
-                     return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(factor), reinterpret_cast<__m512bh>(factor));
-                   }));
+  flops =
+      std::max(flops, arithmetic_rate(4, [](Vector sum, Vector factor) -> Vector {
+                 return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(factor), reinterpret_cast<__m512bh>(factor));
+               }));
 #endif
   std::puts(text(R"({{"bytes_per_s": {:.4g}, "flops_per_s": {:.4g}}})", bytes, flops).c_str());
 }

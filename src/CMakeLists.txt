@@ -14,8 +14,8 @@ target_link_libraries(tenon_cpu PRIVATE hwy::hwy)
 # The kernels keep vectors in arrays, which rules out scalable targets. The others are not worth their compile time.
 target_compile_definitions(tenon_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
-# Vectors load memory as other types. GCC's expression replacement reorders the product's inner loop until it spills.
-target_compile_options(tenon_cpu PRIVATE -fno-strict-aliasing $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
+# Vectors load memory as other types.
+target_compile_options(tenon_cpu PRIVATE -fno-strict-aliasing)
 
 if(TENON_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS providers/cuda/*.cpp providers/cuda/*.cu)

@@ -50,7 +50,9 @@ class IndexMap {
 
   TENON_HOST_DEVICE int64_t operator()(int64_t position) const {
     int64_t offset = 0;
-    for (int axis = rank_ - 1; axis > 0; --axis) {
+    // Constant bounds let a GPU unroll the loop, and keep the arrays out of local memory.
+    for (int axis = kMaxRank - 1; axis > 0 && rank_ > 1; --axis) {
+      if (axis >= rank_) continue;
       offset += position % shape_[axis] * strides_[axis];
       position /= shape_[axis];
     }

@@ -28,9 +28,11 @@ Runner::Runner(const EngineOptions& options, const Warn& warn)
   buffers_.push_back(load_weights(weights, *opened_.source, *stream_, options.on_load_progress));
   opened_.source.reset();
 
-  hidden_ = allocate(dtype_, hidden_.shape);
-  kv_cache_ = allocate(dtype_, cache_shape(limits_.num_blocks));
-  cos_sin_cache_ = allocate(DType::kFloat32, {limits_.max_model_len, config().head_dim});
+  kv_cache_ = unplaced_cache(limits_.num_blocks);
+  cos_sin_cache_.shape[0] = limits_.max_model_len;
+  for (Tensor* tensor : {&hidden_, &kv_cache_, &cos_sin_cache_}) {
+    tensor->base = buffers_.emplace_back(device_->allocate(tensor->bytes())).data();
+  }
   const std::vector<float> table = rope_table(config(), limits_.max_model_len);
   stream_->upload(cos_sin_cache_.data(), table.data(), cos_sin_cache_.bytes());
   stream_->synchronize();
@@ -44,13 +46,15 @@ StepShape Runner::largest_step() const {
           .pages = ceil_div(limits_.max_model_len, limits_.block_size)};
 }
 
-Dims Runner::cache_shape(int64_t num_blocks) const {
-  return {config().num_layers, 2, num_blocks, limits_.block_size, config().num_kv_heads, config().head_dim};
+Tensor Runner::unplaced_cache(int64_t num_blocks) const {
+  const Dims shape = {config().num_layers, 2, num_blocks, limits_.block_size, config().num_kv_heads, config().head_dim};
+  if (device_ != &host_device()) return unplaced(dtype_, shape);
+  // A CPU thread reads one head at a time, and runs of a page's length are what its prefetcher follows.
+  return unplaced(dtype_, shape.with(3, shape[4]).with(4, shape[3])).move_axis(3, 4);
 }
 
-Tensor Runner::allocate(DType dtype, const Dims& shape) {
-  buffers_.push_back(device_->allocate(shape.product() * size_of(dtype)));
-  return Tensor::contiguous(*device_, buffers_.back().data(), dtype, shape);
+Tensor Runner::unplaced(DType dtype, const Dims& shape) const {
+  return Tensor::contiguous(*device_, nullptr, dtype, shape);
 }
 
 void Runner::record(Recorder& recorder, const PlanKey& key) const {
@@ -68,12 +72,9 @@ void Runner::record(Recorder& recorder, const PlanKey& key) const {
 // Records the smallest and the largest steps on tensors that have no memory yet. The providers that they get decide
 // how each weight is packed, and their temporaries say how much memory to leave for the arena.
 MemoryNeeds Runner::choose_layouts(const WeightTable& weights) {
-  const auto unplaced = [&](DType dtype, const Dims& shape) {
-    return Tensor::contiguous(*device_, nullptr, dtype, shape);
-  };
   hidden_ = unplaced(dtype_, {limits_.max_num_batched_tokens, config().hidden_size});
   cos_sin_cache_ = unplaced(DType::kFloat32, {limits_.max_model_len, config().head_dim});
-  kv_cache_ = unplaced(dtype_, cache_shape(1));
+  kv_cache_ = unplaced_cache(1);
 
   Recorder recorder(*device_, selector_);
   for (const Weight& weight : weights) {

@@ -27,10 +27,10 @@ class Runner {
   using PlanKey = std::variant<StepShape, HeadShape>;
 
   StepShape largest_step() const;
-  Dims cache_shape(int64_t num_blocks) const;
+  Tensor unplaced(DType dtype, const Dims& shape) const;
+  Tensor unplaced_cache(int64_t num_blocks) const;
   void record(Recorder& recorder, const PlanKey& key) const;
   MemoryNeeds choose_layouts(const WeightTable& weights);
-  Tensor allocate(DType dtype, const Dims& shape);
   void run_plan(const PlanKey& key);
   void score_prompt(const Chunk& chunk, int64_t first_row);
   void sample(const Schedule& schedule, int64_t rows, std::vector<TokenOutput>& outputs);

@@ -28,7 +28,8 @@ TEST(Contracts, NameTheOperatorTheArgumentAndBothValues) {
   EXPECT_EQ(refusal_of(ops::RmsNorm{{}, x}), "rms_norm: out is required");
   EXPECT_TRUE(mentions(refusal_of(ops::RmsNorm{shaped({64, 8}), x.move_axis(0, 1)}), {"input", "last stride of 1"}));
   EXPECT_TRUE(mentions(refusal_of(ops::RmsNorm{shaped({64}).broadcast_to(x.shape), x}), {"out", "broadcast"}));
-  EXPECT_TRUE(mentions(refusal_of(ops::Linear{x, shaped({4, 32}), {}, shaped({8, 4})}), {"weight", "[4, 64]", "[4, 32]"}));
+  EXPECT_TRUE(
+      mentions(refusal_of(ops::Linear{x, shaped({4, 32}), {}, shaped({8, 4})}), {"weight", "[4, 64]", "[4, 32]"}));
   EXPECT_TRUE(mentions(refusal_of(ops::Add{x, shaped({3}), 1, x}), {"[8, 64]", "[3]", "broadcast"}));
   EXPECT_TRUE(mentions(refusal_of(ops::SiluAndMul{shaped({1}), shaped({3})}), {"even"}));
   EXPECT_TRUE(mentions(refusal_of(ops::Argmax{shaped({0}), {}, false, shaped({}, kInt64)}), {"empty"}));
@@ -40,16 +41,20 @@ TEST(Contracts, NameTheOperatorTheArgumentAndBothValues) {
   EXPECT_TRUE(mentions(refusal_of(ops::ReshapeAndCacheFlash{x, x, x, x, ids, "fp8"}), {"kv_cache_dtype 'fp8'"}));
   const Tensor q = shaped({8, 4, 16});
   const Tensor k = shaped({8, 3, 16});
-  EXPECT_TRUE(mentions(refusal_of(ops::FlashAttnVarlenFunc{.q = q, .k = k, .v = k, .cu_seqlens_q = ids, .cu_seqlens_k = ids, .out = q}),
-                       {"4 query heads", "3 KV heads"}));
-  EXPECT_TRUE(mentions(refusal_of(ops::FlashAttnVarlenFunc{.q = q, .k = q, .v = q, .cu_seqlens_q = ids, .cu_seqlens_k = ids, .dropout_p = 0.1, .out = q}),
-                       {"dropout_p"}));
+  EXPECT_TRUE(mentions(
+      refusal_of(ops::FlashAttnVarlenFunc{.q = q, .k = k, .v = k, .cu_seqlens_q = ids, .cu_seqlens_k = ids, .out = q}),
+      {"4 query heads", "3 KV heads"}));
+  EXPECT_TRUE(
+      mentions(refusal_of(ops::FlashAttnVarlenFunc{
+                   .q = q, .k = q, .v = q, .cu_seqlens_q = ids, .cu_seqlens_k = ids, .dropout_p = 0.1, .out = q}),
+               {"dropout_p"}));
 }
 
 TEST(Contracts, AFusedCallIsCheckedThroughItsParts) {
   const Tensor x = shaped({8, 64});
-  EXPECT_EQ(refusal_of(ops::AddNormLinear{x, x, shaped({64}), 0, shaped({10, 64}), {}, /*gated=*/true, shaped({8, 10})}),
-            "add_norm_linear: silu_and_mul: out must have shape [8, 5], got [8, 10]");
+  EXPECT_EQ(
+      refusal_of(ops::AddNormLinear{x, x, shaped({64}), 0, shaped({10, 64}), {}, /*gated=*/true, shaped({8, 10})}),
+      "add_norm_linear: silu_and_mul: out must have shape [8, 5], got [8, 10]");
 }
 
 using Indices = DeviceTest;
@@ -64,10 +69,10 @@ TEST_P(Indices, OutOfRangeOnesTouchNothing) {
   const Tensor token = rows.narrow(0, 0, 1).view({1, 1, 4});
   const Tensor past = upload(kInt64, {1}, {2});
   const Tensor negative = upload(kInt64, {1}, {-1});
-  for (const Call& call : std::vector<Call>{ops::IndexSelect{rows, 0, past, out}, ops::IndexSelect{rows, 0, negative, out},
-                                            ops::Embedding{.input = past, .weight = rows, .out = out},
-                                            ops::RotaryEmbedding{past, out, {}, 4, rows},
-                                            ops::ReshapeAndCacheFlash{token, token, cache, cache, past}}) {
+  for (const Call& call : std::vector<Call>{
+           ops::IndexSelect{rows, 0, past, out}, ops::IndexSelect{rows, 0, negative, out},
+           ops::Embedding{.input = past, .weight = rows, .out = out}, ops::RotaryEmbedding{past, out, {}, 4, rows},
+           ops::ReshapeAndCacheFlash{token, token, cache, cache, past}}) {
     Selector selector(registry, {.strict = true});
     Recorder recorder(*device, selector);
     recorder.call(call);

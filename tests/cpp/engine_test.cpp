@@ -32,8 +32,13 @@ namespace {
 class Generation : public DeviceTest {
  protected:
   Engine make_engine(const std::string& dtype = "auto") const {
-    return Engine({.model = tiny.folder, .device = GetParam(), .dtype = dtype, .load_format = "dummy", .max_num_seqs = 24,
-                   .max_num_batched_tokens = 64, .strict = true});
+    return Engine({.model = tiny.folder,
+                   .device = GetParam(),
+                   .dtype = dtype,
+                   .load_format = "dummy",
+                   .max_num_seqs = 24,
+                   .max_num_batched_tokens = 64,
+                   .strict = true});
   }
 
   static std::map<RequestId, std::vector<TokenId>> finish(Engine& engine) {

@@ -24,7 +24,8 @@ class CanonicalCalls : public testing::Test {
     const StepInputs inputs(host_device(), shape, 16);
     Batch batch = inputs.batch(shape);
     batch.cos_sin_cache = recorder.temporary(DType::kFloat32, {32, config.head_dim});
-    batch.kv_cache = recorder.temporary(config.dtype, {config.num_layers, 2, 6, 16, config.num_kv_heads, config.head_dim});
+    batch.kv_cache =
+        recorder.temporary(config.dtype, {config.num_layers, 2, 6, 16, config.num_kv_heads, config.head_dim});
     const Tensor hidden = recorder.temporary(config.dtype, {shape.tokens, config.hidden_size});
     model.forward(recorder, batch, hidden);
     Sampler(host_device(), 3).record(recorder, {.rows = 3}, model, hidden, batch.cu_seqlens_q);
@@ -37,8 +38,9 @@ class CanonicalCalls : public testing::Test {
   static Names expected(std::string_view attention) {
     Names names = {"embedding"};
     for (const std::string_view first_norm : {"rms_norm", "fused_add_rms_norm"}) {
-      names.insert(names.end(), {first_norm, "linear", "rms_norm", "rms_norm", "rotary_embedding", "reshape_and_cache_flash",
-                                 attention, "linear", "fused_add_rms_norm", "linear", "silu_and_mul", "linear"});
+      names.insert(names.end(),
+                   {first_norm, "linear", "rms_norm", "rms_norm", "rotary_embedding", "reshape_and_cache_flash",
+                    attention, "linear", "fused_add_rms_norm", "linear", "silu_and_mul", "linear"});
     }
     names.insert(names.end(), {"fused_add_rms_norm", "add", "index_select", "linear", "argmax"});
     return names;

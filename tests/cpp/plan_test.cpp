@@ -149,7 +149,9 @@ TEST(Packing, IsUndoneForTheReference) {
   const Registry no_providers;
   Selector selector(no_providers, {});
   Recorder recorder(cpu, selector);
-  recorder.call(ops::Linear{Tensor::contiguous(cpu, input.data(), kFloat32, {3}), weight, {},
+  recorder.call(ops::Linear{Tensor::contiguous(cpu, input.data(), kFloat32, {3}),
+                            weight,
+                            {},
                             Tensor::contiguous(cpu, out.data(), kFloat32, {2})});
   Arena arena(cpu, *stream);
   Plan(recorder, *stream, Plan::Replay::kDirect).run(arena);

@@ -14,7 +14,10 @@ class Simulation {
  public:
   void add(int64_t prompt, int64_t output) {
     unfinished.push_back(next_id_);
-    scheduler.add({.id = next_id_++, .tokens = std::vector<TokenId>(prompt), .prompt_length = prompt, .max_length = prompt + output});
+    scheduler.add({.id = next_id_++,
+                   .tokens = std::vector<TokenId>(prompt),
+                   .prompt_length = prompt,
+                   .max_length = prompt + output});
   }
 
   void remove(RequestId id) {
@@ -56,7 +59,8 @@ TEST(Scheduler, SharesNoBlockLeaksNoneAndFinishesEveryRequest) {
   std::mt19937 random(3);
   Simulation simulation;
   for (int step = 0; step < 30000; ++step) {
-    if (random() % 10 == 0) simulation.add(static_cast<int64_t>(1 + random() % 70), static_cast<int64_t>(1 + random() % 30));
+    if (random() % 10 == 0)
+      simulation.add(static_cast<int64_t>(1 + random() % 70), static_cast<int64_t>(1 + random() % 30));
     if (simulation.unfinished.empty()) continue;
     if (random() % 50 == 0) {
       simulation.remove(simulation.unfinished[random() % simulation.unfinished.size()]);

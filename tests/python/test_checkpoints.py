@@ -168,7 +168,8 @@ def test_a_truncated_file_is_refused(editable, kept_bytes):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(b"{", "not valid"), (b"[1]", "object"), (b"[" * 10**6, "nested"), (b"\xff\xfe{", "UTF-8")],
+    ("content", "cause"),
+    [(b"{", "not valid"), (b"[1]", "object"), (b"[" * 10**6, "nested"), (b"\xff\xfe{", "UTF-8")],
     ids=["cut", "list", "deep", "utf-16"],
 )
 def test_bad_json_is_refused(editable, content, cause):

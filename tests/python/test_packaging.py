@@ -1,7 +1,6 @@
 """Installs as a user does, and runs outside the checkout."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -16,9 +15,7 @@ pytestmark = pytest.mark.packaging
 
 
 def run(*command, cwd=None):
-    # The compiler cache then serves a build in any folder, which keeps these tests to a minute or two.
-    environment = os.environ | {"CCACHE_NOHASHDIR": "1"}
-    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -81,13 +81,17 @@ class Task {
       const auto [block, row] = p_.locate(index_, sequence_.first_key + tile + j);
       key_rows[j] = p_.k.at<T>(block, row, kv_head_);
       value_rows[j] = p_.v.at<T>(block, row, kv_head_);
-      // One head's rows lie too far apart for the hardware's prefetcher.
-      for (int d = 0; d < p_.head_dim; d += 64 / sizeof(T)) {
-        __builtin_prefetch(key_rows[j] + d, 0, 2);
-        __builtin_prefetch(value_rows[j] + d, 0, 2);
-      }
     }
+    // Pages are too short and too scattered for the hardware's prefetcher alone.
+    const auto prefetch = [&](const T* const* rows, int first) {
+      for (int j = first; j < std::min<int>(keys, first + kPanelRows); ++j) {
+        for (int d = 0; d < p_.head_dim; d += 64 / sizeof(T)) __builtin_prefetch(rows[j] + d);
+      }
+    };
+    prefetch(key_rows, 0);
     for (int j = 0; j < keys; j += kPanelRows) {
+      prefetch(key_rows, j + kPanelRows);
+      prefetch(value_rows, j);
       pack_panel(key_panels() + j / kPanelRows * panel_elements<T>(p_.head_dim), key_rows + j,
                  std::min<int64_t>(kPanelRows, keys - j), p_.head_dim);
     }

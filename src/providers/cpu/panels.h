@@ -33,20 +33,23 @@ void pack_panel(T* panel, const T* const* rows, int64_t count, int64_t columns) 
   int64_t column = 0;
   if constexpr (sizeof(T) * kGroup<T> == sizeof(uint32_t)) {
     // Transposes four rows by four groups at a time. Attention does this to every key that it reads.
-    for (; count == kPanelRows && column + 4 * kGroup<T> <= columns; column += 4 * kGroup<T>) {
-      for (int64_t row = 0; row < kPanelRows; row += 4) {
-        const auto load = [&](int64_t i) { return *reinterpret_cast<const Quad*>(rows[row + i] + column); };
-        const Quad low01 = __builtin_shufflevector(load(0), load(1), 0, 4, 1, 5);
-        const Quad high01 = __builtin_shufflevector(load(0), load(1), 2, 6, 3, 7);
-        const Quad low23 = __builtin_shufflevector(load(2), load(3), 0, 4, 1, 5);
-        const Quad high23 = __builtin_shufflevector(load(2), load(3), 2, 6, 3, 7);
-        auto* out = reinterpret_cast<Quad*>(panel + index_in_panel<T>(row, column));
-        out[0] = __builtin_shufflevector(low01, low23, 0, 1, 4, 5);
-        out[4] = __builtin_shufflevector(low01, low23, 2, 3, 6, 7);
-        out[8] = __builtin_shufflevector(high01, high23, 0, 1, 4, 5);
-        out[12] = __builtin_shufflevector(high01, high23, 2, 3, 6, 7);
+    const int64_t quads = count == kPanelRows ? columns / (4 * kGroup<T>) : 0;
+    for (int64_t row = 0; row < kPanelRows && quads > 0; row += 4) {
+      const auto source = [&](int64_t i) { return reinterpret_cast<const Quad*>(rows[row + i]); };
+      const Quad *a = source(0), *b = source(1), *c = source(2), *d = source(3);
+      auto* out = reinterpret_cast<Quad*>(panel + index_in_panel<T>(row, 0));
+      for (int64_t i = 0; i < quads; ++i, out += kPanelRows) {
+        const Quad low_ab = __builtin_shufflevector(a[i], b[i], 0, 4, 1, 5);
+        const Quad high_ab = __builtin_shufflevector(a[i], b[i], 2, 6, 3, 7);
+        const Quad low_cd = __builtin_shufflevector(c[i], d[i], 0, 4, 1, 5);
+        const Quad high_cd = __builtin_shufflevector(c[i], d[i], 2, 6, 3, 7);
+        out[0] = __builtin_shufflevector(low_ab, low_cd, 0, 1, 4, 5);
+        out[4] = __builtin_shufflevector(low_ab, low_cd, 2, 3, 6, 7);
+        out[8] = __builtin_shufflevector(high_ab, high_cd, 0, 1, 4, 5);
+        out[12] = __builtin_shufflevector(high_ab, high_cd, 2, 3, 6, 7);
       }
     }
+    column = quads * 4 * kGroup<T>;
   }
   for (; column < round_up(columns, kGroup<T>); ++column) {
     for (int64_t row = 0; row < kPanelRows; ++row) {

@@ -18,6 +18,7 @@ namespace tenon::cpu::HWY_NAMESPACE {
 // AVX-512 has room for twice the sums. Fewer rows take more panels, to keep the multiply-add units busy.
 constexpr int kTileRows = 6;
 constexpr int kTilePanels = 4;
+constexpr int kPrefetchBytes = 512;
 constexpr int kVectorsPerPanel = kPanelRows / kLanes;
 constexpr int kSumRegisters = kLanes == 16 ? 24 : 12;
 
@@ -51,20 +52,25 @@ HWY_INLINE Vec load_column(const T* group) {
   }
 }
 
+/// Without this, GCC moves a sum to another register between the two columns of a group, runs out, and spills.
+HWY_INLINE void keep_in_place([[maybe_unused]] Vec& sum) {
+#if HWY_TARGET <= HWY_AVX2
+  asm volatile("" : "+v"(sum.raw));
+#endif
+}
+
 template <int kInGroup, int kRows, int kVectors, class T>
 HWY_INLINE void multiply_column(Vec (&sums)[kRows][kVectors], const float* left, int64_t left_stride, const T* group,
                                 int64_t panel_stride) {
-  Vec weights[kVectors];
-#pragma GCC unroll 16
-  for (int v = 0; v < kVectors; ++v) {
-    weights[v] =
-        load_column<kInGroup>(group + v / kVectorsPerPanel * panel_stride + v % kVectorsPerPanel * kLanes * kGroup<T>);
-  }
-#pragma GCC unroll 16
-  for (int row = 0; row < kRows; ++row) {
-    const Vec factor = splat(left[row * left_stride + kInGroup]);
-#pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(factor, weights[v], sums[row][v]);
+  // Whichever of the two operands has fewer vectors is held, and the other passes through one register.
+  constexpr bool kHoldsRows = kRows < kVectors;
+#pragma GCC unroll 32
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const int row = kHoldsRows ? i % kRows : i / kVectors;
+    const int v = kHoldsRows ? i / kRows : i % kVectors;
+    const T* weights = group + v / kVectorsPerPanel * panel_stride + v % kVectorsPerPanel * kLanes * kGroup<T>;
+    sums[row][v] = hn::MulAdd(splat(left[row * left_stride + kInGroup]), load_column<kInGroup>(weights), sums[row][v]);
+    keep_in_place(sums[row][v]);
   }
 }
 
@@ -80,6 +86,11 @@ HWY_NOINLINE void multiply_tile(const Product<T> p) {
   }
   for (int64_t k = 0; k < p.depth; k += kGroup<T>) {
     const T* group = p.panels + k * kPanelRows;
+    if constexpr (kRows < kTileRows) {  // Bound by memory, not by arithmetic.
+#pragma GCC unroll 4
+      for (int panel = 0; panel < kPanels; ++panel)
+        __builtin_prefetch(group + panel * p.panel_stride + kPrefetchBytes / sizeof(T));
+    }
     multiply_column<0>(sums, p.left + k, p.left_stride, group, p.panel_stride);
     if constexpr (kGroup<T> == 2) multiply_column<1>(sums, p.left + k, p.left_stride, group, p.panel_stride);
   }

@@ -45,7 +45,12 @@ std::vector<Setup> setups() {
       {.name = "wide group", .keys = {70}, .queries = {5}, .heads = 20, .kv_heads = 1, .head_dim = 8, .page = 16},
       {.name = "odd heads", .keys = {70}, .queries = {9}, .heads = 1, .kv_heads = 1, .head_dim = 21},
       {.name = "heads of 256", .keys = {67}, .queries = {3}, .heads = 2, .head_dim = 256, .page = 16},
-      {.name = "sliding window", .keys = {260, 20}, .queries = {70, 20}, .head_dim = 16, .page = 16, .window = {40, -1}},
+      {.name = "sliding window",
+       .keys = {260, 20},
+       .queries = {70, 20},
+       .head_dim = 16,
+       .page = 16,
+       .window = {40, -1}},
       {.name = "two-sided window", .keys = {150}, .queries = {90}, .head_dim = 16, .causal = false, .window = {3, 70}},
       {.name = "softcap", .keys = {80}, .queries = {6}, .softcap = 1.5, .lse = true},
       {.name = "alibi", .keys = {80, 33}, .queries = {6, 1}, .causal = false, .alibi = true, .lse = true},
@@ -75,7 +80,8 @@ Cache make_cache(Operands& o, const Setup& s) {
   const int64_t batch = std::ssize(s.keys);
   const int64_t rows = s.page > 0 ? s.page : longest(s.keys) + 3;
   const int64_t pages = s.page > 0 ? longest(s.keys) / s.page + 2 : 1;
-  Cache cache{o.blank({batch * pages, rows, s.kv_heads, s.head_dim}), o.blank({batch * pages, rows, s.kv_heads, s.head_dim})};
+  Cache cache{o.blank({batch * pages, rows, s.kv_heads, s.head_dim}),
+              o.blank({batch * pages, rows, s.kv_heads, s.head_dim})};
   if (s.page > 0) cache.table = o.list(kInt32, o.shuffled(batch * pages)).view({batch, pages});
   for (int64_t b = 0; b < batch; ++b) {
     for (int64_t j = 0; j < static_cast<int64_t>(s.keys[b]); ++j) {

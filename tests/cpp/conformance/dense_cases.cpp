@@ -16,12 +16,14 @@ constexpr double kExact = 0;
 constexpr double kFusedAllowance = 3;
 
 void add_add(Cases& cases) {
-  for (const auto& shapes : {std::pair<Dims, Dims>{{3, 5}, {3, 5}}, {{4, 1, 7}, {3, 1}}, {{}, {}}, {{0, 4}, {4}}, {{40000}, {1}}}) {
+  for (const auto& shapes :
+       {std::pair<Dims, Dims>{{3, 5}, {3, 5}}, {{4, 1, 7}, {3, 1}}, {{}, {}}, {{0, 4}, {4}}, {{40000}, {1}}}) {
     for (const std::optional<DType> integer : {std::optional<DType>(), {kInt32}, {kInt64}}) {
-      cases.push_back({text("{} + {} as {}", shapes.first, shapes.second, integer ? name_of(*integer) : "floats"), [=](Operands& o) {
+      cases.push_back({text("{} + {} as {}", shapes.first, shapes.second, integer ? name_of(*integer) : "floats"),
+                       [=](Operands& o) {
                          const DType dtype = integer.value_or(o.dtype());
-                         ops::Add add{o.filled(o.blank(dtype, shapes.first), 100), o.filled(o.blank(dtype, shapes.second), 100),
-                                      integer ? -3 : 0.3};
+                         ops::Add add{o.filled(o.blank(dtype, shapes.first), 100),
+                                      o.filled(o.blank(dtype, shapes.second), 100), integer ? -3 : 0.3};
                          add.out = o.blank(dtype, add.out_shape());
                          return add;
                        }});
@@ -32,28 +34,41 @@ void add_add(Cases& cases) {
 void add_copies(Cases& cases) {
   for (const DType index : {kInt32, kInt64}) {
     for (const int dim : {0, 1, -1}) {
-      cases.push_back({text("along {} by {}", dim, index), [=](Operands& o) {
+      cases.push_back({text("along {} by {}", dim, index),
+                       [=](Operands& o) {
                          const Dims shape = {5, 6, 16};
-                         return ops::IndexSelect{o.normal(shape), dim, o.list(index, {4, 0, 4}), o.blank(shape.with(dim, 3))};
-                       }, kExact});
+                         return ops::IndexSelect{o.normal(shape), dim, o.list(index, {4, 0, 4}),
+                                                 o.blank(shape.with(dim, 3))};
+                       },
+                       kExact});
     }
-    cases.push_back({text("{} elements", index), [=](Operands& o) {
+    cases.push_back({text("{} elements", index),
+                     [=](Operands& o) {
                        return ops::IndexSelect{o.list(index, {5, 6, 7}), 0, o.list(index, {2, 1}), o.blank(index, {2})};
-                     }, kExact});
+                     },
+                     kExact});
     for (const int64_t width : {0, 7, 1032}) {
-      cases.push_back({text("width {} by {}", width, index), [=](Operands& o) {
+      cases.push_back({text("width {} by {}", width, index),
+                       [=](Operands& o) {
                          return ops::Embedding{.input = o.list(index, {36, 0, 17, 17, 16, 3}).view({2, 3}),
-                                               .weight = o.normal({37, width}), .padding_idx = 0, .out = o.blank({2, 3, width})};
-                       }, kExact});
+                                               .weight = o.normal({37, width}),
+                                               .padding_idx = 0,
+                                               .out = o.blank({2, 3, width})};
+                       },
+                       kExact});
     }
   }
   for (const bool head_major : {false, true}) {
     for (const int64_t size : {6, 128}) {
-      cases.push_back({text("heads of {}, head-major {}", size, head_major), [=](Operands& o) {
-                         const auto cache = [&] { return head_major ? o.normal({3, 2, 16, size}).move_axis(1, 2) : o.normal({3, 16, 2, size}); };
-                         return ops::ReshapeAndCacheFlash{o.normal({6, 2, size}), o.normal({6, 2, size}), cache(), cache(),
-                                                          o.list(kInt64, {47, -1, 0, 16, 15})};
-                       }, kExact});
+      cases.push_back({text("heads of {}, head-major {}", size, head_major),
+                       [=](Operands& o) {
+                         const auto cache = [&] {
+                           return head_major ? o.normal({3, 2, 16, size}).move_axis(1, 2) : o.normal({3, 16, 2, size});
+                         };
+                         return ops::ReshapeAndCacheFlash{o.normal({6, 2, size}), o.normal({6, 2, size}), cache(),
+                                                          cache(), o.list(kInt64, {47, -1, 0, 16, 15})};
+                       },
+                       kExact});
     }
   }
 }
@@ -84,8 +99,11 @@ void add_sampling(Cases& cases) {
     for (const int64_t count : {int64_t{0}, std::min<int64_t>(size, 5)}) {
       cases.push_back({text("top {} of {}", count, size), [=](Operands& o) {
                          const auto last = static_cast<double>(size - 1);
-                         return ops::ComputeTopkLogprobs{awkward_logits(o, size), count, o.list(kInt64, {last, last, last, last, 0, 0, last, 0}),
-                                                         o.dense_blank(kInt64, {8, 1 + count}), o.dense_blank(kFloat32, {8, 1 + count}),
+                         return ops::ComputeTopkLogprobs{awkward_logits(o, size),
+                                                         count,
+                                                         o.list(kInt64, {last, last, last, last, 0, 0, last, 0}),
+                                                         o.dense_blank(kInt64, {8, 1 + count}),
+                                                         o.dense_blank(kFloat32, {8, 1 + count}),
                                                          o.dense_blank(kInt64, {8})};
                        }});
     }
@@ -103,23 +121,42 @@ void add_linear(Cases& cases) {
     Dims input;
     int64_t columns;
   };
-  for (const Size& size : {Size{{33}, 1}, {{1, 2312}, 70}, {{2, 3, 7}, 17}, {{3, 64}, 2120}, {{5, 0}, 9}, {{0, 8}, 8},
-                           {{4, 8}, 0}, {{4, 96}, 48}, {{11, 72}, 2136}, {{16, 576}, 24}, {{33, 16}, 2128}, {{70, 264}, 136}, {{600, 24}, 72}}) {
+  for (const Size& size : {Size{{33}, 1},
+                           {{1, 2312}, 70},
+                           {{2, 3, 7}, 17},
+                           {{3, 64}, 2120},
+                           {{5, 0}, 9},
+                           {{0, 8}, 8},
+                           {{4, 8}, 0},
+                           {{4, 96}, 48},
+                           {{11, 72}, 2136},
+                           {{16, 576}, 24},
+                           {{33, 16}, 2128},
+                           {{70, 264}, 136},
+                           {{600, 24}, 72}}) {
     for (const bool bias : {false, true}) {
       cases.push_back({text("{} to {}, bias {}", size.input, size.columns, bias), [=](Operands& o) {
                          return ops::Linear{o.normal(size.input), o.normal({size.columns, size.input[-1]}),
-                                            bias ? o.normal({size.columns}) : Tensor(), o.blank(size.input.with(-1, size.columns))};
+                                            bias ? o.normal({size.columns}) : Tensor(),
+                                            o.blank(size.input.with(-1, size.columns))};
                        }});
     }
   }
   for (const Size& size : {Size{{1, 1024}, 136}, {{2, 2312}, 20}, {{1, 64}, 9000}}) {
     for (const bool gated : {false, true}) {
-      cases.push_back({text("{} to {}, gated {}", size.input, size.columns, gated), [=](Operands& o) {
+      cases.push_back({text("{} to {}, gated {}", size.input, size.columns, gated),
+                       [=](Operands& o) {
                          const int64_t rows = size.columns * (gated ? 2 : 1);
-                         return ops::AddNormLinear{o.normal(size.input), o.normal(size.input), o.normal({size.input[-1]}), 1e-5,
-                                                   o.normal({rows, size.input[-1]}, 0.03), size.input[0] == 2 ? o.normal({rows}) : Tensor(),
-                                                   gated, o.blank(size.input.with(-1, size.columns))};
-                       }, kFusedAllowance});
+                         return ops::AddNormLinear{o.normal(size.input),
+                                                   o.normal(size.input),
+                                                   o.normal({size.input[-1]}),
+                                                   1e-5,
+                                                   o.normal({rows, size.input[-1]}, 0.03),
+                                                   size.input[0] == 2 ? o.normal({rows}) : Tensor(),
+                                                   gated,
+                                                   o.blank(size.input.with(-1, size.columns))};
+                       },
+                       kFusedAllowance});
     }
   }
 }
@@ -129,15 +166,20 @@ void add_rows(Cases& cases) {
     for (const double deviation : {1e-3, 1.0, 5e3}) {
       const std::string name = text("{} of deviation {}", shape, deviation);
       const auto weight = [=](Operands& o) { return deviation == 1 ? Tensor() : o.normal({shape[-1]}); };
-      cases.push_back({name, [=](Operands& o) { return ops::RmsNorm{o.blank(shape), o.normal(shape, deviation), weight(o), 1e-5}; }});
       cases.push_back({name, [=](Operands& o) {
-                         return ops::FusedAddRmsNorm{o.normal(shape, deviation), o.normal(shape, deviation), weight(o), 1e-5};
+                         return ops::RmsNorm{o.blank(shape), o.normal(shape, deviation), weight(o), 1e-5};
                        }});
       cases.push_back({name, [=](Operands& o) {
+                         return ops::FusedAddRmsNorm{o.normal(shape, deviation), o.normal(shape, deviation), weight(o),
+                                                     1e-5};
+                       }});
+      cases.push_back({name,
+                       [=](Operands& o) {
                          const Tensor input = o.normal(shape.with(-1, 2 * shape[-1]));
                          o.filled(input.narrow(-1, 0, shape[-1]), std::min(deviation, 200.0));
                          return ops::SiluAndMul{o.blank(shape), input};
-                       }, 2});
+                       },
+                       2});
     }
   }
   cases.push_back({"in place, on the query heads of a fused buffer", [](Operands& o) {
@@ -149,23 +191,43 @@ void add_rows(Cases& cases) {
 void add_rotary(Cases& cases) {
   for (const bool is_neox : {true, false}) {
     cases.push_back({text("whole heads, neox {}", is_neox), [=](Operands& o) {
-                       return ops::RotaryEmbedding{o.list(kInt64, {0, 9, 4}), o.normal({3, 4 * 64}), o.normal({3, 2, 64}), 64,
-                                                   o.filled(o.blank(kFloat32, {10, 64})), is_neox};
+                       return ops::RotaryEmbedding{o.list(kInt64, {0, 9, 4}),
+                                                   o.normal({3, 4 * 64}),
+                                                   o.normal({3, 2, 64}),
+                                                   64,
+                                                   o.filled(o.blank(kFloat32, {10, 64})),
+                                                   is_neox};
                      }});
     cases.push_back({text("part of a head, inverse, neox {}", is_neox), [=](Operands& o) {
-                       return ops::RotaryEmbedding{o.list(kInt64, {1, 0, 3, 3}).view({2, 2}), o.normal({2, 2, 3, 50}), {}, 50,
-                                                   o.normal({4, 38}), is_neox, 5, /*inverse=*/true};
+                       return ops::RotaryEmbedding{o.list(kInt64, {1, 0, 3, 3}).view({2, 2}),
+                                                   o.normal({2, 2, 3, 50}),
+                                                   {},
+                                                   50,
+                                                   o.normal({4, 38}),
+                                                   is_neox,
+                                                   5,
+                                                   /*inverse=*/true};
                      }});
   }
   for (const int64_t size : {16, 64, 128}) {
     for (const bool norm : {false, true}) {
-      cases.push_back({text("heads of {}, norm {}", size, norm), [=](Operands& o) {
+      cases.push_back({text("heads of {}, norm {}", size, norm),
+                       [=](Operands& o) {
                          const Tensor qkv = o.normal({4, 7, size});
                          const auto weight = [&] { return norm ? o.normal({size}) : Tensor(); };
-                         return ops::QkNormRopeCache{qkv.narrow(1, 0, 3), qkv.narrow(1, 3, 2), qkv.narrow(1, 5, 2), weight(), weight(), 1e-6,
-                                                     o.list(kInt64, {5, 0, 2, 7}), o.filled(o.blank(kFloat32, {8, size}), 0.7),
-                                                     o.normal({2, 16, 2, size}), o.normal({2, 16, 2, size}), o.list(kInt64, {31, -1, 16, 3})};
-                       }, kFusedAllowance});
+                         return ops::QkNormRopeCache{qkv.narrow(1, 0, 3),
+                                                     qkv.narrow(1, 3, 2),
+                                                     qkv.narrow(1, 5, 2),
+                                                     weight(),
+                                                     weight(),
+                                                     1e-6,
+                                                     o.list(kInt64, {5, 0, 2, 7}),
+                                                     o.filled(o.blank(kFloat32, {8, size}), 0.7),
+                                                     o.normal({2, 16, 2, size}),
+                                                     o.normal({2, 16, 2, size}),
+                                                     o.list(kInt64, {31, -1, 16, 3})};
+                       },
+                       kFusedAllowance});
     }
   }
 }

@@ -59,7 +59,8 @@ std::optional<std::string> first_difference(const Tensor& actual, const Tensor& 
   const double typical = typical_magnitude(wanted);
   for (size_t i = 0; i < got.size(); ++i) {
     if (got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i]))) continue;
-    if (std::isfinite(wanted[i]) && std::abs(got[i] - wanted[i]) <= tolerance * (std::abs(wanted[i]) + typical)) continue;
+    if (std::isfinite(wanted[i]) && std::abs(got[i] - wanted[i]) <= tolerance * (std::abs(wanted[i]) + typical))
+      continue;
     return text("element {} of {} is {}, not {}", i, actual.shape, got[i], wanted[i]);
   }
   return {};
@@ -127,7 +128,8 @@ std::optional<std::string> Trial::compare(const Buffer& actual) {
   });
   const std::byte* end = actual.data() + actual.bytes();
   const std::byte* stray = std::mismatch<const std::byte*>(actual.data(), end, expected_.data()).first;
-  if (!fault && stray != end) fault = text("byte {} of the pool, which is no output, was changed", stray - actual.data());
+  if (!fault && stray != end)
+    fault = text("byte {} of the pool, which is no output, was changed", stray - actual.data());
   return fault;
 }
 
