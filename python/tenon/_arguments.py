@@ -22,6 +22,6 @@ def token_ids(name: str, values: Iterable[Any]) -> list[int]:
         ids = [operator.index(value) for value in values]
     except TypeError:
         raise ValueError(f"{name} must be a list of whole numbers") from None
-    if ids and (extreme := max(max(ids), -min(ids))) > _MAX_TOKEN_ID:
+    if ids and (extreme := max(map(abs, ids))) > _MAX_TOKEN_ID:
         raise ValueError(f"{name} holds a token id of size {extreme}, outside any vocabulary")
     return ids
