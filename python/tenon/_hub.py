@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from tenon import _native
 
@@ -27,6 +28,13 @@ def find_model(model: str | os.PathLike[str], *, weights: bool, tokenizer: bool)
 
 def _download(name: str, patterns: list[str]) -> Path:
     import huggingface_hub  # noqa: PLC0415 - slow to import, and a folder does not need it
+    from huggingface_hub.utils.tqdm import tqdm  # noqa: PLC0415
+
+    class LateBar(tqdm):
+        """Stays hidden when everything is already in the cache."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]
 
     try:
         config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
@@ -34,7 +42,7 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise _download_error(name, error) from error
     _native.check_config(config.parent)  # Refuses a model that cannot run before its weights are fetched.
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=LateBar))
     except Exception as error:
         raise _download_error(name, error) from error
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, generate, open_llm
+from support import ROOT, run_cli
 
 pytestmark = pytest.mark.packaging
+FLAGS = ["--device=cpu", "--max-tokens=16", "--json"]
 
 
 def run(*command, cwd=None):
@@ -22,7 +23,7 @@ def run(*command, cwd=None):
 
 @pytest.fixture(scope="module")
 def expected(checkpoints):
-    return generate(open_llm(checkpoints("qwen3")), {"prompt_token_ids": [4, 5, 6]}, 16)[0].outputs[0].token_ids
+    return json.loads(run_cli("--model", checkpoints("qwen3"), *FLAGS).stdout)
 
 
 def install(requirement, folder):
@@ -32,9 +33,8 @@ def install(requirement, folder):
 
 
 def assert_works(venv, checkpoint, expected):
-    flags = ["--device=cpu", "--skip-tokenizer-init", "--prompt=4 5 6", "--max-tokens=16", "--ignore-eos", "--json"]
-    answer = run(venv / "bin/tenon", "generate", "--model", checkpoint, *flags, cwd=venv)
-    assert json.loads(answer)["token_ids"] == expected
+    answer = run(venv / "bin/tenon", "generate", "--model", checkpoint, *FLAGS, cwd=venv)
+    assert json.loads(answer) == expected
     assert bool(list(venv.rglob("libtenon_cuda.so"))) == bool(shutil.which("nvcc"))
     assert not list(venv.glob("lib/*/site-packages/torch"))
 
@@ -62,4 +62,5 @@ def test_find_package_builds_the_cpp_example(wheel, checkpoint, expected, tmp_pa
     source = Path(shutil.copytree(ROOT / "examples/generate", tmp_path / "example"))
     run("cmake", "-S", source, "-B", source / "build", f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix/tenon'}")
     run("cmake", "--build", source / "build")
-    assert list(map(int, run(source / "build/generate", checkpoint, "4", "5", "6").split())) == expected
+    printed = run(source / "build/generate", checkpoint, *map(str, expected["prompt_token_ids"]))
+    assert list(map(int, printed.split())) == expected["token_ids"]

@@ -18,7 +18,6 @@ namespace tenon::cpu::HWY_NAMESPACE {
 // AVX-512 has room for twice the sums. Fewer rows take more panels, to keep the multiply-add units busy.
 constexpr int kTileRows = 6;
 constexpr int kTilePanels = 4;
-constexpr int kPrefetchBytes = 512;
 constexpr int kVectorsPerPanel = kPanelRows / kLanes;
 constexpr int kSumRegisters = kLanes == 16 ? 24 : 12;
 
@@ -77,6 +76,7 @@ HWY_INLINE void multiply_column(Vec (&sums)[kRows][kVectors], const float* left,
 template <int kRows, int kPanels, class T>
 HWY_NOINLINE void multiply_tile(const Product<T> p) {
   constexpr int kVectors = kPanels * kVectorsPerPanel;
+  constexpr int kPrefetchElements = 512 / sizeof(T);
   Vec sums[kRows][kVectors];
 #pragma GCC unroll 16
   for (int row = 0; row < kRows; ++row) {
@@ -89,7 +89,7 @@ HWY_NOINLINE void multiply_tile(const Product<T> p) {
     if constexpr (kRows < kTileRows) {  // Bound by memory, not by arithmetic.
 #pragma GCC unroll 4
       for (int panel = 0; panel < kPanels; ++panel)
-        __builtin_prefetch(group + panel * p.panel_stride + kPrefetchBytes / sizeof(T));
+        __builtin_prefetch(group + panel * p.panel_stride + kPrefetchElements);
     }
     multiply_column<0>(sums, p.left + k, p.left_stride, group, p.panel_stride);
     if constexpr (kGroup<T> == 2) multiply_column<1>(sums, p.left + k, p.left_stride, group, p.panel_stride);

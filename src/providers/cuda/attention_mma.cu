@@ -46,31 +46,48 @@ __device__ float fast_exp2(float x) {
   return x;
 }
 
-/// The whole block starts to copy a tile. Rows past the last key become zeros, because 0 * NaN would be NaN.
+/// Copies a block's tiles in order. A warp takes 16 rows of each, which lie in one page, and looks that page up a
+/// tile ahead. Rows past the last key become zeros, because 0 * NaN would be NaN.
 template <class T, int kDim>
-__device__ void load_tile(Tile<T, kDim>& tile, const Problem& p, const Problem::Sequence& sequence, int first_key) {
-  constexpr int kRowsAtOnce = kThreads / (kDim / kChunk);
-  const auto d = static_cast<int>(threadIdx.x % (kDim / kChunk) * kChunk);
-  Problem::Place places[kKeyTile / kPageMultiple];
-#pragma unroll
-  for (int page = 0; page < kKeyTile / kPageMultiple; ++page) {
-    const int key = first_key + page * kPageMultiple;
-    places[page] = key < sequence.num_keys ? p.locate(blockIdx.z, sequence.first_key + key) : Problem::Place{};
+class TileLoader {
+ public:
+  __device__ TileLoader(const Problem& problem, const Problem::Sequence& sequence, int first_tile)
+      : p_(problem), s_(sequence), key_(first_tile * kKeyTile + warp_row_) {
+    look_up();
   }
-#pragma unroll
-  for (int page = 0; page < kKeyTile / kPageMultiple; ++page) {
-    const T* keys = p.k.at<T>(places[page].block, places[page].row, blockIdx.y) + d;
-    const T* values = p.v.at<T>(places[page].block, places[page].row, blockIdx.y) + d;
+
+  __device__ void start_next(Tile<T, kDim>& tile) {
+    constexpr int kRowsAtOnce = kWarpSize / (kDim / kChunk);
+    const auto d = static_cast<int>(threadIdx.x % (kDim / kChunk) * kChunk);
+    const auto first = static_cast<int>(threadIdx.x % kWarpSize / (kDim / kChunk));
+    const int valid_rows = d < p_.head_dim ? s_.num_keys - key_ : 0;
+    const T* keys = p_.k.at<T>(place_.block, place_.row + first, blockIdx.y) + d;
+    const T* values = p_.v.at<T>(place_.block, place_.row + first, blockIdx.y) + d;
 #pragma unroll
     for (int pass = 0; pass < kPageMultiple / kRowsAtOnce; ++pass) {
-      const int in_page = pass * kRowsAtOnce + static_cast<int>(threadIdx.x / (kDim / kChunk));
-      const int row = page * kPageMultiple + in_page;
-      const bool valid = first_key + row < sequence.num_keys && d < p.head_dim;
-      copy_async(&tile.keys[row][d], valid ? keys + in_page * p.k.row_stride : p.k.data, valid);
-      copy_async(&tile.values[row][d], valid ? values + in_page * p.v.row_stride : p.v.data, valid);
+      const int row = pass * kRowsAtOnce + first;
+      copy_async(&tile.keys[warp_row_ + row][d], keys, row < valid_rows);
+      copy_async(&tile.values[warp_row_ + row][d], values, row < valid_rows);
+      keys += kRowsAtOnce * p_.k.row_stride;
+      values += kRowsAtOnce * p_.v.row_stride;
     }
+    key_ += kKeyTile;
+    look_up();
   }
-}
+
+ private:
+  static_assert(kWarps * kPageMultiple == kKeyTile);
+
+  __device__ void look_up() {
+    if (key_ < s_.num_keys) place_ = p_.locate(blockIdx.z, s_.first_key + key_);
+  }
+
+  const Problem& p_;
+  Problem::Sequence s_;
+  int warp_row_ = static_cast<int>(threadIdx.x / kWarpSize) * kPageMultiple;
+  int key_;
+  Problem::Place place_{};
+};
 
 /// The running attention of one warp's 16 rows. A lane holds parts of two of them.
 template <class T, int kDim>
@@ -78,6 +95,8 @@ class WarpRows {
  public:
   __device__ WarpRows(const Problem& problem, const Problem::Sequence& sequence, int first_row)
       : p_(problem), s_(sequence) {
+    seen_by_all_ = {p_.visible_keys(s_, (first_row + kWarpRows - 1) / p_.group_size()).first,
+                    p_.visible_keys(s_, first_row / p_.group_size()).end};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_ / 4 + 8 * half;
@@ -105,11 +124,12 @@ class WarpRows {
         mma<T>(scores[2 * j + 1], queries_[d], keys[2], keys[3]);
       }
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      adjust(scores, half, first_key + lane_ % 4 * 2);
-      exponentiate(scores, half);
+    if (!is_plain() || first_key < seen_by_all_.first || first_key + kKeyTile > seen_by_all_.end) {
+      adjust(scores, 0, first_key + lane_ % 4 * 2);
+      adjust(scores, 1, first_key + lane_ % 4 * 2);
     }
+    exponentiate(scores, 0);
+    exponentiate(scores, 1);
 #pragma unroll
     for (int j = 0; j < kKeyTile / 16; ++j) {
       const float (&low)[4] = scores[2 * j];
@@ -166,36 +186,34 @@ class WarpRows {
     }
   }
 
-  /// Scales one row's scores, in base 2, and hides the keys that it does not see.
+  /// Plain scores stay unscaled until they are exponentiated, where the scale costs nothing.
+  __device__ bool is_plain() const { return p_.scale > 0 && p_.softcap == 0 && p_.slopes == nullptr; }
+
+  /// Applies the options to one row's scores, and hides the keys that it does not see.
   __device__ void adjust(float (&scores)[kKeyTile / 8][4], int half, int lane_key) const {
-    if (p_.softcap > 0 || p_.slopes != nullptr) {
+    if (!is_plain()) {
       const float slope = p_.slope(blockIdx.z, head_[half]);
       const int distance = s_.position(token_[half]) - lane_key;
-      for_each_score(scores, half,
-                     [&](int j, float& s) { s = adjust_score(p_, s * p_.scale, slope, distance - j) * kLog2E; });
-    } else {
-      const float scale = p_.scale * kLog2E;
-      for_each_score(scores, half, [&](int, float& s) { s *= scale; });
+      for_each_score(scores, half, [&](int j, float& s) { s = adjust_score(p_, s * p_.scale, slope, distance - j); });
     }
     const Problem::Keys keys = p_.visible_keys(s_, token_[half]);
     const int first = keys.first - lane_key;
     const int end = keys.end - lane_key;
-    if (first > 0 || end < kKeyTile) {
-      for_each_score(scores, half, [&](int j, float& s) { s = j >= first && j < end ? s : -INFINITY; });
-    }
+    for_each_score(scores, half, [&](int j, float& s) { s = j >= first && j < end ? s : -INFINITY; });
   }
 
   /// Turns one row's scores into weights, and rescales what it has summed so far.
   __device__ void exponentiate(float (&scores)[kKeyTile / 8][4], int half) {
-    float largest = largest_[half];
-    for_each_score(scores, half, [&](int, float& s) { largest = fmaxf(largest, s); });
-    largest = warp_reduce<4>(largest, Max());
+    const float to_base2 = is_plain() ? p_.scale * kLog2E : kLog2E;
+    float most = -INFINITY;
+    for_each_score(scores, half, [&](int, float& s) { most = fmaxf(most, s); });
+    const float largest = fmaxf(largest_[half], warp_reduce<4>(most, Max()) * to_base2);
     const float shift = shift_for(largest);
     const float factor = fast_exp2(largest_[half] - shift);
     largest_[half] = largest;
     totals_[half] *= factor;
     for_each_score(scores, half, [&](int, float& s) {
-      s = fast_exp2(s - shift);
+      s = fast_exp2(fmaf(s, to_base2, -shift));
       totals_[half] += s;
     });
 #pragma unroll
@@ -208,6 +226,7 @@ class WarpRows {
   const Problem& p_;
   Problem::Sequence s_;
   int lane_ = static_cast<int>(threadIdx.x % kWarpSize);
+  Problem::Keys seen_by_all_;
   int token_[2];
   int head_[2];
   uint32_t queries_[kDim / 16][4];
@@ -236,13 +255,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   first_tile += split * tiles_per_split;
   end_tile = min(end_tile, first_tile + tiles_per_split);
 
-  if (first_tile < end_tile) load_tile(tiles[first_tile % 2], p, sequence, first_tile * kKeyTile);
+  TileLoader<T, kDim> loader(p, sequence, first_tile);
+  if (first_tile < end_tile) loader.start_next(tiles[first_tile % 2]);
   const int warp_row = first_row + static_cast<int>(threadIdx.x / kWarpSize) * kWarpRows;
   WarpRows<T, kDim> warp(p, sequence, warp_row);
   for (int tile = first_tile; tile < end_tile; ++tile) {
     await_copies();
     __syncthreads();
-    if (tile + 1 < end_tile) load_tile(tiles[(tile + 1) % 2], p, sequence, (tile + 1) * kKeyTile);
+    if (tile + 1 < end_tile) loader.start_next(tiles[(tile + 1) % 2]);
     if (warp_row < rows) warp.attend(tiles[tile % 2], tile * kKeyTile);
   }
   warp.finish(partials, split);

@@ -25,15 +25,13 @@ __device__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint3
 /// Two floats, rounded into one register of a fragment.
 template <class T>
 __device__ uint32_t pack_pair(float low, float high) {
-  uint32_t bits = 0;
   if constexpr (std::is_same_v<T, __half>) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    memcpy(&bits, &pair, sizeof bits);
+    const __half2_raw pair = __floats2half2_rn(low, high);
+    return pair.x | uint32_t{pair.y} << 16;
   } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    memcpy(&bits, &pair, sizeof bits);
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    return pair.x | uint32_t{pair.y} << 16;
   }
-  return bits;
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -72,7 +70,7 @@ __device__ inline void await_copies() {
 
 /// Loads weights that are read once a step, without letting them push the KV cache out of L2. The load is relaxed
 /// because ptxas would move a plain read-only one below await_earlier_kernels.
-__device__ inline uint4 load_streaming(const void* source) {
+__device__ inline uint4 load_streaming([[maybe_unused]] const void* source) {
   uint4 value{};
 #if __CUDA_ARCH__ >= 800
   uint64_t policy = 0;
