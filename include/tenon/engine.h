@@ -84,6 +84,7 @@ class Engine {
   RequestId add_request(std::vector<TokenId> prompt, SamplingParams params);
   /// Drops a request and frees its cache. Does nothing for one that has ended.
   void abort_request(RequestId request_id);
+  void abort_all_requests();
   bool has_unfinished_requests() const;
 
   /// Runs one batch. The result, which may be empty, is valid until the next step.

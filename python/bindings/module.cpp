@@ -95,7 +95,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const EngineOptions&>(), nb::call_guard<nb::gil_scoped_release>())
       .def("add_request", &Engine::add_request)
-      .def("abort_request", &Engine::abort_request)
+      .def("abort_all_requests", &Engine::abort_all_requests)
       .def("advance", &advance, nb::call_guard<nb::gil_scoped_release>())
       .def_prop_ro("device", &Engine::device)
       .def_prop_ro("dtype", &Engine::dtype)

@@ -17,6 +17,11 @@ def assign(target: Target, **values: object) -> Target:
     return target
 
 
+def refuse_unsupported(owner: str, names: Iterable[str]) -> None:
+    if listed := ", ".join(sorted(names)):
+        raise ValueError(f"Tenon's {owner} does not support {listed}")
+
+
 def token_ids(name: str, values: Iterable[Any]) -> list[int]:
     try:
         ids = [operator.index(value) for value in values]

@@ -1,6 +1,7 @@
 """Reads a checkpoint's text files as editors save them."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ def read_text(path: Path) -> str:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     """An absent file reads as an empty object."""
-    if not path.exists():
+    if not os.path.lexists(path):
         return {}
     try:
         content = json.loads(read_text(path))

@@ -5,12 +5,12 @@ import os
 import threading
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
 from tenon import _native
-from tenon._arguments import assign, token_ids
+from tenon._arguments import assign, refuse_unsupported, token_ids
 from tenon._hub import find_model
 from tenon._outputs import RequestOutput
 from tenon._request import Request
@@ -43,10 +43,12 @@ class LLM:
         tensor_parallel_size: int = 1,
         skip_tokenizer_init: bool = False,
         load_format: str = "auto",
-        seed: int = 0,
+        seed: int | None = 0,
         strict: bool = False,
         deterministic: bool = False,
+        **unsupported: NoReturn,
     ) -> None:
+        refuse_unsupported("LLM", unsupported)
         if enable_prefix_caching:
             raise ValueError("enable_prefix_caching is not supported: Tenon has no prefix cache")
         if tensor_parallel_size != 1:
@@ -62,7 +64,7 @@ class LLM:
             num_kv_blocks=num_kv_blocks,
             gpu_memory_utilization=gpu_memory_utilization,
             load_format=load_format,
-            seed=seed,
+            seed=0 if seed is None else seed,
             strict=strict,
             deterministic=deterministic,
             on_warning=logging.getLogger("tenon").warning,
@@ -114,8 +116,7 @@ class LLM:
                 while running:
                     yield results, self._advance(running)
             finally:
-                for request_id in running:
-                    self._engine.abort_request(request_id)
+                self._engine.abort_all_requests()
 
     def _advance(self, running: dict[int, Request]) -> int:
         tokens = self._engine.advance(_SECONDS_BETWEEN_UPDATES)
@@ -131,7 +132,7 @@ class LLM:
     def _add(self, prompt: Prompt, params: SamplingParams, running: dict[int, Request]) -> None:
         self._defaults.check(params)
         text, ids = self._tokenize(prompt)
-        stop_ids = token_ids("stop_token_ids", params.stop_token_ids or [])
+        stop_ids = token_ids("stop_token_ids", [] if params.stop_token_ids is None else params.stop_token_ids)
         if self._tokenizer and self._tokenizer.eos_token_id is not None and not params.ignore_eos:
             stop_ids.append(self._tokenizer.eos_token_id)
         settings = assign(

@@ -11,7 +11,9 @@ class Request:
         self, request_id: int, text: str | None, prompt: list[int], params: SamplingParams, tokenizer: Tokenizer | None
     ) -> None:
         self._tokenizer = tokenizer
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, prompt, skip_special_tokens=params.skip_special_tokens)
+        self._detokenizer = tokenizer and Detokenizer(
+            tokenizer, prompt, skip_special_tokens=bool(params.skip_special_tokens)
+        )
         self._num_decoded = 0
         self._completion = CompletionOutput()
         if params.logprobs is not None:

@@ -4,12 +4,26 @@ import logging
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
+from tenon._arguments import refuse_unsupported
 from tenon._files import read_optional_json
 
 _log = logging.getLogger("tenon")
+
+# Settings of generation_config.json that change even a greedy answer, and the value of each that does not.
+_NEUTRAL_VALUES = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "repetition_penalty": 1,
+    "stop_strings": [],
+    "suppress_tokens": [],
+}
 
 
 @dataclass(kw_only=True)
@@ -28,6 +42,10 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
 
+    def __new__(cls, **settings: object) -> "SamplingParams":
+        refuse_unsupported("SamplingParams", settings.keys() - {field.name for field in fields(cls)})
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         if self.temperature is not None and not (_is_number(self.temperature) and self.temperature >= 0):
             raise ValueError(f"temperature must be 0 or more, got {self.temperature!r}")
@@ -45,7 +63,11 @@ def is_greedy(params: SamplingParams) -> bool:
     """False if the settings leave it to the checkpoint. Raises if they ask for random sampling."""
     if params.temperature == 0 or params.top_k == 1:
         return True
-    asked = {"temperature": params.temperature, "top_k": params.top_k, "top_p": params.top_p}
+    asked = {
+        "temperature": params.temperature,
+        "top_k": None if params.top_k in (0, -1) else params.top_k,
+        "top_p": None if params.top_p == 1 else params.top_p,
+    }
     if given := ", ".join(f"{name}={value}" for name, value in asked.items() if value is not None):
         raise ValueError(f"{given} asks for random sampling, which Tenon lacks; use temperature=0 or top_k=1")
     return False
@@ -55,19 +77,22 @@ class GenerationDefaults:
     """The checkpoint's generation_config.json."""
 
     def __init__(self, folder: Path) -> None:
-        settings = read_optional_json(folder / "generation_config.json")
+        file = folder / "generation_config.json"
+        settings = read_optional_json(file)
         self.max_tokens: int | None = settings.get("max_new_tokens")
-        self._unmet: list[str] = []
-        if settings.get("do_sample") and settings.get("temperature") != 0 and settings.get("top_k") != 1:
-            self._unmet.append("do_sample")
-        if settings.get("repetition_penalty") not in (None, 1):
-            self._unmet.append("repetition_penalty")
+        if self.max_tokens is not None and not (isinstance(self.max_tokens, int) and self.max_tokens >= 1):
+            raise ValueError(f"{file}: max_new_tokens must be a whole number from 1, got {self.max_tokens!r}")
+        self._samples = (
+            bool(settings.get("do_sample")) and settings.get("temperature") != 0 and settings.get("top_k") != 1
+        )
+        self._unmet = [name for name, neutral in _NEUTRAL_VALUES.items() if settings.get(name) not in (None, neutral)]
 
     def check(self, params: SamplingParams) -> None:
-        if not is_greedy(params) and self._unmet:
-            _log.warning(
-                "generation_config.json sets %s, which Tenon lacks, so decoding is plain greedy; "
-                "ask for that with temperature 0",
-                " and ".join(self._unmet),
-            )
+        """Warns, once, of each default that would apply and that Tenon lacks."""
+        if not is_greedy(params) and self._samples:
+            self._unmet.append("do_sample")
+            self._samples = False
+        if self._unmet:
+            unmet = " and ".join(self._unmet)
+            _log.warning("generation_config.json sets %s, which Tenon lacks, so decoding is plain greedy", unmet)
             self._unmet = []

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from tenon._chat_template import ChatTemplate
 from tenon._files import read_optional_json, read_text
+
+_ADDED_TOKEN_KEYS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
+_BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
@@ -23,6 +27,7 @@ class Tokenizer:
         self._backend.no_padding()
 
         self._settings = read_optional_json(folder / "tokenizer_config.json")
+        self._add_tokens(self._settings.get("added_tokens_decoder") or {})
         self._special_tokens: dict[str, str] = {}
         for name, token in [*read_optional_json(folder / "special_tokens_map.json").items(), *self._settings.items()]:
             content = token.get("content") if isinstance(token, dict) else token
@@ -31,6 +36,20 @@ class Tokenizer:
         eos = self._special_tokens.get("eos_token")
         self.eos_token_id: int | None = self._backend.token_to_id(eos) if eos else None
 
+    def _add_tokens(self, declared: Any) -> None:
+        """Some checkpoints declare tokens in tokenizer_config.json that their tokenizer.json lacks."""
+        file = self._folder / "tokenizer_config.json"
+        try:
+            for token_id, token in sorted((int(key), entry) for key, entry in declared.items()):
+                if self._backend.id_to_token(token_id) is not None:
+                    continue
+                added = tokenizers.AddedToken(**{key: token[key] for key in _ADDED_TOKEN_KEYS if key in token})
+                self._backend.add_tokens([added])
+                if self._backend.token_to_id(added.content) != token_id:
+                    raise ValueError(f"token {added.content!r} cannot take id {token_id} in tokenizer.json")
+        except (AttributeError, OverflowError, TypeError, ValueError) as error:
+            raise ValueError(f"{file}: added_tokens_decoder cannot be used: {error}") from None
+
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
         file = self._folder / "chat_template.jinja"
@@ -38,7 +57,7 @@ class Tokenizer:
         if isinstance(source, list):
             named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
             source = named.get("default")
-        return ChatTemplate(source, self._special_tokens) if isinstance(source, str) else None
+        return ChatTemplate(source, self._special_tokens) if isinstance(source, str) and source.strip() else None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
@@ -62,14 +81,16 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
-        self._context = list(prompt[-self._CONTEXT_TOKENS :])
+        # A context that began inside a character, of up to four bytes, would spoil the bytes that follow it.
+        tails = [list(prompt[-(self._CONTEXT_TOKENS + extra) :]) for extra in range(4)]
+        self._context = next((tail for tail in tails if not self._decode(tail).startswith(_BROKEN_CHARACTER)), [])
         self._held: list[int] = []
 
     def add(self, ids: Sequence[int], *, is_last: bool) -> str:
         self._held += ids
         before = self._decode(self._context)
         after = self._decode(self._context + self._held)
-        if not is_last and (after.endswith("\N{REPLACEMENT CHARACTER}") or after == before):
+        if not is_last and (after.endswith(_BROKEN_CHARACTER) or after == before):
             return ""
         # The context reads differently only if it ended inside a character, or the new bytes spoil its last one.
         text = after[len(before) :] if after.startswith(before) else self._decode(self._held)

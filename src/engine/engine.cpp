@@ -100,6 +100,7 @@ RequestId Engine::add_request(std::vector<TokenId> prompt, SamplingParams params
 }
 
 void Engine::abort_request(RequestId request_id) { impl_->scheduler.remove(request_id); }
+void Engine::abort_all_requests() { impl_->scheduler = Scheduler(impl_->runner.limits()); }
 bool Engine::has_unfinished_requests() const { return !impl_->scheduler.is_idle(); }
 std::span<const TokenOutput> Engine::step() { return impl_->step(); }
 std::string Engine::device() const { return std::string(impl_->runner.device().name()); }

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "models/json.h"
+#include "ops/attention.h"
 
 namespace tenon {
 namespace {
@@ -54,9 +55,10 @@ class Settings {
     return has(key) && at(key).get<bool>();
   }
 
-  std::string word(const char* key, const std::string& fallback) const {
-    if (has(key)) expect(at(key).is_string(), key, "a string");
-    return has(key) ? at(key).get<std::string>() : fallback;
+  std::string word(const char* key, const std::optional<std::string>& fallback) const {
+    if (!has(key) && fallback) return *fallback;
+    expect(at(key).is_string(), key, "a string");
+    return at(key);
   }
 
   /// A single value counts as a list of one.
@@ -121,7 +123,8 @@ void read_rope(const Settings& settings, ModelConfig& config) {
     place->refuse_if(place->positive("partial_rotary_factor", 1) != 1, "partial_rotary_factor", "whole rotary heads");
   }
   const char* type_key = scaling.has("rope_type") ? "rope_type" : "type";
-  const std::string type = scaling.word(type_key, "default");
+  const std::string type = scaling.word(type_key, scaling.has("factor") ? std::nullopt : std::optional("default"));
+  scaling.refuse_if(scaling.has("full_attention"), "full_attention", "one RoPE setting for all layers");
   scaling.refuse_if(type != "default" && type != "llama3", type_key, "default and llama3 RoPE");
   if (type == "llama3") {
     config.rope_scaling = {scaling.positive("factor"), scaling.positive("low_freq_factor"),
@@ -137,13 +140,20 @@ void add_eos_tokens(const Settings& settings, ModelConfig& config) {
   }
 }
 
+std::optional<DType> float_dtype_named(std::string_view name) {
+  if (name.starts_with("torch.")) name.remove_prefix(6);
+  if (name == "float32" || name == "float" || name == "fp32") return DType::kFloat32;
+  if (name == "float16" || name == "half" || name == "fp16") return DType::kFloat16;
+  if (name == "bfloat16" || name == "bf16") return DType::kBFloat16;
+  return {};
+}
+
 }  // namespace
 
 DType parse_float_dtype(std::string_view name) {
-  if (name == "float32" || name == "float" || name == "fp32") return DType::kFloat32;
-  if (name == "float16" || name == "half" || name == "fp16") return DType::kFloat16;
-  require(name == "bfloat16" || name == "bf16", "dtype must be auto, float32, bfloat16 or float16, got '{}'", name);
-  return DType::kBFloat16;
+  const std::optional<DType> dtype = float_dtype_named(name);
+  require(dtype.has_value(), "dtype must be auto, float32, bfloat16 or float16, got '{}'", name);
+  return *dtype;
 }
 
 ModelConfig read_config(const std::filesystem::path& folder) {
@@ -161,6 +171,9 @@ ModelConfig read_config(const std::filesystem::path& folder) {
   settings.expect(config.num_heads % config.num_kv_heads == 0, "num_key_value_heads",
                   "a divisor of num_attention_heads");
   config.head_dim = settings.size("head_dim", family.head_dim.value_or(config.hidden_size / config.num_heads));
+  require(config.head_dim >= 2 && config.head_dim <= ops::kMaxHeadDim && config.head_dim % 2 == 0,
+          "{}: the head size must be even and at most {}, got {}", (folder / "config.json").string(), ops::kMaxHeadDim,
+          config.head_dim);
   config.max_positions = settings.size("max_position_embeddings", family.max_positions);
   config.rms_norm_eps = settings.positive("rms_norm_eps", 1e-6);
   config.tie_word_embeddings = settings.flag("tie_word_embeddings");
@@ -170,8 +183,10 @@ ModelConfig read_config(const std::filesystem::path& folder) {
   config.qk_norm = family.qk_norm;
   read_rope(settings, config);
 
-  const std::string dtype = settings.word("dtype", settings.word("torch_dtype", "float32"));
-  config.dtype = dtype == "bfloat16" || dtype == "float16" ? parse_float_dtype(dtype) : DType::kFloat32;
+  const char* dtype_key = settings.has("dtype") ? "dtype" : "torch_dtype";
+  const std::optional<DType> dtype = float_dtype_named(settings.word(dtype_key, "float32"));
+  settings.refuse_if(!dtype, dtype_key, "float32, bfloat16 and float16");
+  config.dtype = *dtype;
 
   add_eos_tokens(settings, config);
   const std::filesystem::path generation = folder / "generation_config.json";

@@ -8,7 +8,8 @@ namespace {
 constexpr int64_t kMaxBytes = 100'000'000;
 constexpr int kMaxDepth = 32;
 
-/// Refuses deep nesting, and turns the Infinity and NaN that Python writes into null.
+/// Refuses deep nesting, and turns the Infinity and NaN that Python writes into strings, which no setting takes for a
+/// number.
 std::string screened(const std::string& source, const std::string& file) {
   std::string result;
   int depth = 0;
@@ -19,8 +20,9 @@ std::string screened(const std::string& source, const std::string& file) {
       if (rest[0] == '\\') result += source[at++];
       quoted = rest[0] != '"';
     } else if (rest.starts_with("NaN") || rest.starts_with("Infinity") || rest.starts_with("-Infinity")) {
-      result += "null";
-      at += rest[0] == 'N' ? 2 : rest.find('y');
+      const size_t length = rest[0] == 'N' ? 3 : rest.find('y') + 1;
+      result += text("\"{}\"", rest.substr(0, length));
+      at += length - 1;
       continue;
     } else {
       quoted = rest[0] == '"';

@@ -3,6 +3,7 @@
 #include <random>
 #include <thread>
 
+#include "core/host_limits.h"
 #include "core/thread_pool.h"
 #include "support.h"
 
@@ -53,6 +54,36 @@ TEST(IndexMap, AgreesWithTheStridesOfRandomViews) {
       ASSERT_EQ(map(position), offset) << to_string(shape) << to_string(strides);
     }
   }
+}
+
+void expect_limited(const TemporaryFolder& root) {
+  root.write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n");
+  EXPECT_EQ(host_memory(root.folder).total_bytes, 5000);
+  EXPECT_EQ(host_memory(root.folder).available_bytes, 3800);
+  if (std::getenv("TENON_NUM_THREADS") == nullptr) {
+    EXPECT_EQ(host_threads(root.folder), 1);
+  }
+}
+
+TEST(HostLimits, FollowAnAncestorsControlGroupInVersion2) {
+  const TemporaryFolder root;
+  root.write("proc/self/cgroup", "0::/job/step\n");
+  root.write("sys/fs/cgroup/job/step/memory.max", "max\n");
+  root.write("sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
+  root.write("sys/fs/cgroup/job/memory.max", "5000\n");
+  root.write("sys/fs/cgroup/job/memory.stat", "anon 1200\nfile 3000\n");
+  root.write("sys/fs/cgroup/job/cpu.max", "50000 100000\n");
+  expect_limited(root);
+}
+
+TEST(HostLimits, FollowAContainersControlGroupInVersion1) {
+  const TemporaryFolder root;
+  root.write("proc/self/cgroup", "5:cpuset:/c\n4:memory:/docker/c\n2:cpu,cpuacct:/docker/c\n");
+  root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
+  root.write("sys/fs/cgroup/memory/memory.stat", "rss 7\ntotal_rss 1200\n");
+  root.write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "100000\n");
+  root.write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  expect_limited(root);
 }
 
 TEST(ThreadPool, RunsEachTaskOnceForCompetingCallers) {

@@ -31,13 +31,21 @@ std::vector<double> DeviceTest::download(const Tensor& contiguous) {
   return get_all(Tensor::contiguous(host_device(), host.data(), contiguous.dtype, contiguous.shape));
 }
 
-TinyModel::TinyModel() {
+TemporaryFolder::TemporaryFolder() {
   std::string pattern = std::filesystem::temp_directory_path() / "tenon-XXXXXX";
   folder = mkdtemp(pattern.data());
-  std::ofstream(folder / "config.json") << R"({"architectures": ["Qwen3ForCausalLM"], "hidden_size": 128,
+}
+
+void TemporaryFolder::write(const std::filesystem::path& name, std::string_view content) const {
+  std::filesystem::create_directories((folder / name).parent_path());
+  std::ofstream(folder / name) << content;
+}
+
+TinyModel::TinyModel() {
+  write("config.json", R"({"architectures": ["Qwen3ForCausalLM"], "hidden_size": 128,
       "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
       "head_dim": 64, "vocab_size": 1000, "max_position_embeddings": 512, "tie_word_embeddings": true,
-      "dtype": "bfloat16"})";
+      "dtype": "bfloat16"})");
 }
 
 std::string refusal_from(const std::function<void()>& action) {

@@ -29,15 +29,21 @@ class DeviceTest : public testing::TestWithParam<std::string> {
 #define TENON_TEST_ON_EACH_DEVICE(Suite) \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("cpu", "cuda"), [](const auto& device) { return device.param; })
 
-/// A temporary folder with the config.json of a small Qwen3, for dummy weights.
-class TinyModel {
+class TemporaryFolder {
  public:
-  TinyModel();
-  TinyModel(const TinyModel&) = delete;
-  TinyModel& operator=(const TinyModel&) = delete;
-  ~TinyModel() { std::filesystem::remove_all(folder); }
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder() { std::filesystem::remove_all(folder); }
+
+  void write(const std::filesystem::path& name, std::string_view content) const;
 
   std::filesystem::path folder;
+};
+
+/// The config.json of a small Qwen3, for dummy weights.
+struct TinyModel : TemporaryFolder {
+  TinyModel();
 };
 
 /// The message of the InvalidInput that `action` throws.

@@ -61,6 +61,13 @@ def test_no_think_raw_and_token_ids_shape_the_prompt(checkpoint):
     assert prompt_ids("--prompt=4 5 6", "--skip-tokenizer-init") == [4, 5, 6]
 
 
+def test_a_prompt_comes_from_stdin_and_a_cut_answer_is_explained(checkpoint):
+    flags = ["--prompt", "-", "--raw", "--json", "--max-model-len=8", "--ignore-eos", "--no-enable-prefix-caching"]
+    done = run_cli("--model", checkpoint, *flags, input="abc")
+    assert json.loads(done.stdout)["prompt_token_ids"] == [BOS, 64, 65, 66]
+    assert "cut short at max_model_len, 8" in done.stderr
+
+
 def test_every_infinilm_flag_for_what_tenon_has_is_accepted(checkpoint):
     flags = (
         "--batch-size 3 --top-k 1 --top-p 1.0 --temperature 1.0 --attn paged-attn --num-blocks 512 --block-size 256 "
@@ -108,7 +115,9 @@ def test_auto_warns_of_a_gpu_that_it_cannot_use(checkpoint, tmp_path):
     """The stand-in driver reports a GPU, and can do nothing else."""
     source = "int cuInit(unsigned flags) { return 0; } int cuDeviceGetCount(int *count) { *count = 1; return 0; }"
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=source, text=True, check=True)
-    done = run_cli("--model", checkpoint, "--max-tokens=2", env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
+    done = run_cli(
+        "--model", checkpoint, "--max-tokens=2", "--prompt=Hi", env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    )
     assert done.returncode == 0
     assert re.match(r"tenon: warning: .*NVIDIA GPU cannot be used.*\n.*\(cpu, ", done.stderr)
 

@@ -114,6 +114,26 @@ def test_the_checkpoints_defaults_apply_or_are_reported(editable, caplog):
     assert len(tokens_of(llm.generate("a", use_tqdm=False))[0]) == 3
     assert "do_sample" in caplog.text
 
+    edit_json(editable / "generation_config.json", repetition_penalty=1.1, num_beams=1)
+    generate(open_llm(editable), "a")
+    assert "sets repetition_penalty, which" in caplog.text
+
+
+def test_sampling_settings_that_tenon_lacks_are_named():
+    with pytest.raises(ValueError, match="does not support n, stop"):
+        tenon.SamplingParams(stop="x", n=2)
+
+
+def test_an_interrupt_at_the_worst_moment_leaves_the_engine_clean(llm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tenon._llm.Request", interrupt)  # After the engine has the request, before Python notes it.
+        with pytest.raises(KeyboardInterrupt):
+            generate(llm, "lost")
+    assert len(tokens_of(generate(llm, "next", 20))[0]) == 20
+
 
 @pytest.mark.parametrize(
     ("prompt", "settings", "cause"),
@@ -156,6 +176,7 @@ def test_a_bad_request_is_named_and_leaves_the_engine_clean(llm, prompt, setting
         {"load_format": "gguf"},
         {"enable_prefix_caching": True},
         {"tensor_parallel_size": 2},
+        {"quantization": "awq"},
     ],
     ids=str,
 )

@@ -42,6 +42,29 @@ def test_a_sentencepiece_answer_keeps_its_spaces(tmp_path):
     assert "".join(stream(Tokenizer(tmp_path), [0], [1, 2, 3, 0])) == " twos one"
 
 
+@pytest.mark.parametrize("prompt", ["a😀😀", "a😀\n\n\n", "😀é😀é"])
+@pytest.mark.parametrize("answer", ["😀a", "\na"])
+def test_byte_fallback_survives_any_end_of_the_prompt(tmp_path, prompt, answer):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert "".join(stream(Tokenizer(tmp_path), backend.encode(prompt).ids, backend.encode(answer).ids)) == answer
+
+
+def test_tokens_that_only_the_config_declares_are_added(editable):
+    declared = {"259": {"content": "<think>", "special": False}, "260": {"content": "<pad>", "special": True}}
+    edit_json(editable / "tokenizer_config.json", added_tokens_decoder=declared)
+    tokenizer = Tokenizer(editable)
+    ids = tokenizer.encode("a<think><pad>", add_special_tokens=True)
+    assert ids == transformers.AutoTokenizer.from_pretrained(editable).encode("a<think><pad>")
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "a<think>"
+
+    edit_json(editable / "tokenizer_config.json", added_tokens_decoder={"280": {"content": "<think>"}})
+    with pytest.raises(ValueError, match="cannot take id 280"):
+        Tokenizer(editable)
+
+
 @pytest.mark.parametrize("stored", [CHAT_TEMPLATE, [{"name": "default", "template": CHAT_TEMPLATE}], None])
 def test_a_template_renders_as_in_transformers_wherever_it_is_stored(checkpoint, editable, stored):
     if stored:

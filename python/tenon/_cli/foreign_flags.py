@@ -15,6 +15,7 @@ _LACKING = {
     "quantised KV cache": ["--kv-cache-dtype"],
     "warm-up run": ["--warmup"],
     "choice of providers": ["--ops", "--plugin"],
+    "stop strings": ["--stop"],
     "tracing": ["--trace"],
 }
 
@@ -42,5 +43,5 @@ def check_extra_arguments(arguments: Sequence[str], known_flags: Iterable[str]) 
                 raise ValueError(f"{flag} is not supported{only}: Tenon has no {feature}")
         if not flag.startswith("-"):
             raise ValueError(f"unexpected argument {argument!r}; give the prompt as --prompt")
-        similar = difflib.get_close_matches(flag, known_flags, n=1)
+        similar = difflib.get_close_matches(flag, known_flags, n=1, cutoff=0.8)
         raise ValueError(f"unknown option {flag}" + (f"; did you mean {similar[0]}?" if similar else ""))

@@ -30,7 +30,7 @@ def _infinilm(help_text: str, *names: str) -> Any:
 def generate(
     context: typer.Context,
     model: Annotated[str, typer.Option(help="A Hugging Face folder or hub name.")],
-    prompt: Annotated[str, typer.Option(help="The user's message.")] = "How are you",
+    prompt: Annotated[str, typer.Option(help="The user's message, or - to read it from stdin.")] = "How are you",
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
     no_think: Annotated[bool, typer.Option("--no-think", help="Turn Qwen3's thinking off.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each result as a line of JSON.")] = False,
@@ -41,7 +41,7 @@ def generate(
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end token.")] = False,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy, which is all that Tenon does.")] = None,
     top_k: Annotated[int | None, typer.Option(help="1 is greedy.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Changes nothing in greedy decoding.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Only matters to random sampling.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, max=_MAX_BATCH_SIZE, help="Copies of the prompt to run.")] = 1,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"],
@@ -58,7 +58,12 @@ def generate(
     num_kv_blocks: Annotated[int | None, _engine("Pages in the KV cache.", "--num-kv-blocks", "--num-blocks")] = None,
     gpu_memory_utilization: Annotated[float, _engine("Share of the GPU's memory to use.")] = 0.9,
     enable_prefix_caching: Annotated[
-        bool, _engine("Tenon has no prefix cache.", "--enable-prefix-caching/--disable-prefix-caching")
+        bool,
+        _engine(
+            "Tenon has no prefix cache.",
+            "--enable-prefix-caching/--disable-prefix-caching",
+            " /--no-enable-prefix-caching",
+        ),
     ] = False,
     tensor_parallel_size: Annotated[int, _engine("Must be 1.", "--tensor-parallel-size", "--tp")] = 1,
     skip_tokenizer_init: Annotated[
@@ -83,6 +88,12 @@ def generate(
     is_greedy(params)  # Refuses random sampling before the model is loaded.
     if no_think and (raw or skip_tokenizer_init):
         raise ValueError("--no-think works through the chat template, which --raw and --skip-tokenizer-init leave out")
+    if skip_load and load_format not in ("auto", "dummy"):
+        raise ValueError(f"--skip-load contradicts --load-format={load_format}")
+    if sys.stdout is None:
+        raise ValueError("standard output is closed")
+    if prompt == "-":
+        prompt = sys.stdin.read() if sys.stdin else ""
 
     llm = LLM(
         model,
@@ -104,7 +115,10 @@ def generate(
     )
     params.max_tokens = max_tokens or llm._defaults.max_tokens or _DEFAULT_MAX_TOKENS
     prompts = [_build_prompt(llm, prompt, raw=raw, think=not no_think)] * batch_size
-    _answer(llm, prompts, params, as_json=as_json)
+    speed = _answer(llm, prompts, params, as_json=as_json)
+    if getattr(context.get_parameter_source("prompt"), "name", None) == "DEFAULT":
+        _log.info("That answers the default prompt, %r. Give one with --prompt, or --prompt - for stdin.", prompt)
+    _log.info("%s (%s, %s)", speed, llm._engine.device, llm._engine.dtype)
 
 
 def _log_to_stderr(level: str) -> None:
@@ -138,8 +152,8 @@ def _build_prompt(llm: LLM, text: str, *, raw: bool, think: bool) -> Prompt:
     return {"prompt_token_ids": llm._tokenizer.encode(rendered, add_special_tokens=False)}
 
 
-def _answer(llm: LLM, prompts: list[Prompt], params: SamplingParams, *, as_json: bool) -> None:
-    """Streams the first answer, then prints the others."""
+def _answer(llm: LLM, prompts: list[Prompt], params: SamplingParams, *, as_json: bool) -> str:
+    """Streams the first answer, then prints the others. Returns a line on the speed."""
 
     def shown(result: RequestOutput) -> str:
         return result.outputs[0].text if llm._tokenizer else " ".join(map(str, result.outputs[0].token_ids))
@@ -162,18 +176,15 @@ def _answer(llm: LLM, prompts: list[Prompt], params: SamplingParams, *, as_json:
         _write("".join(f"{_json_line(result)}\n" for result in results))
     else:
         _write("\n" + "".join(f"\n{shown(result)}\n" for result in results[1:]))
+    answer = results[0].outputs[0]
+    if answer.finish_reason == "length" and len(answer.token_ids) != params.max_tokens:
+        _log.warning("the answer was cut short at max_model_len, %d", llm._engine.max_model_len)
     # The rate is that of decoding alone, unless everything came in the first update.
     total = _count_tokens(results)
     since, earlier = first_tokens if first_tokens and first_tokens[1] < total else (start, 0)
-    _log.info(
-        "%d prompt and %d new tokens in %.2f s, %.1f tok/s (%s, %s)",
-        sum(len(result.prompt_token_ids) for result in results),
-        total,
-        end - start,
-        (total - earlier) / (end - since),
-        llm._engine.device,
-        llm._engine.dtype,
-    )
+    prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
+    rate = (total - earlier) / (end - since)
+    return f"{prompt_tokens} prompt and {total} new tokens in {end - start:.2f} s, {rate:.1f} tok/s"
 
 
 def _count_tokens(results: list[RequestOutput]) -> int:
