@@ -29,6 +29,8 @@ struct EngineOptions {
   int64_t block_size = 16;
   std::optional<int64_t> num_kv_blocks;
   double gpu_memory_utilization = 0.9;
+  std::filesystem::path ops;  ///< An ops.json.
+  std::string ops_json;       ///< The text of one, in place of a file.
   bool strict = false;
   bool deterministic = false;
   /// If empty, warnings go to standard error.

@@ -1,8 +1,9 @@
 """Tenon runs Llama and Qwen checkpoints through canonical operators."""
 
+from tenon import ops
 from tenon._llm import LLM
 from tenon._outputs import CompletionOutput, Logprob, RequestOutput
 from tenon._sampling import SamplingParams
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "ops"]

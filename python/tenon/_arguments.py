@@ -1,9 +1,14 @@
 """Hands users' values to the native engine, so that a wrong type is a ValueError that names the argument."""
 
+import json
 import operator
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from tenon import _native
+
+Selection = str | os.PathLike[str] | Mapping[str, Any] | None
 _MAX_TOKEN_ID = 2**31 - 1
 Target = TypeVar("Target")
 
@@ -15,6 +20,15 @@ def assign(target: Target, **values: object) -> Target:
         except TypeError:
             raise ValueError(f"{name} has the wrong type or is out of range: {value!r}") from None
     return target
+
+
+def assign_selection(options: _native.EngineOptions, ops: Selection) -> None:
+    if isinstance(ops, Mapping):
+        options.ops_json = json.dumps(dict(ops), default=repr)  # What JSON lacks is then refused with its operator.
+    elif ops == "":
+        raise ValueError("ops must be a path or a dict, got an empty string")
+    elif ops is not None:
+        assign(options, ops=ops)
 
 
 def refuse_unsupported(owner: str, names: Iterable[str]) -> None:

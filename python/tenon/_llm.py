@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from tqdm import tqdm
 
 from tenon import _native
-from tenon._arguments import assign, refuse_unsupported, token_ids
+from tenon._arguments import Selection, assign, assign_selection, refuse_unsupported, token_ids
 from tenon._hub import find_model
 from tenon._outputs import RequestOutput
 from tenon._request import Request
@@ -44,6 +44,7 @@ class LLM:
         skip_tokenizer_init: bool = False,
         load_format: str = "auto",
         seed: int | None = 0,
+        ops: Selection = None,
         strict: bool = False,
         deterministic: bool = False,
         **unsupported: NoReturn,
@@ -69,6 +70,7 @@ class LLM:
             deterministic=deterministic,
             on_warning=logging.getLogger("tenon").warning,
         )
+        assign_selection(options, ops)
         options.model = folder = find_model(model, weights=load_format != "dummy", tokenizer=not skip_tokenizer_init)
         _native.check_config(folder)
         self._tokenizer = None if skip_tokenizer_init else Tokenizer(folder)

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 class EngineOptions:
     model: Path
@@ -13,6 +14,8 @@ class EngineOptions:
     block_size: int
     num_kv_blocks: int | None
     gpu_memory_utilization: float
+    ops: Path
+    ops_json: str
     strict: bool
     deterministic: bool
     on_warning: Callable[[str], None]
@@ -47,3 +50,21 @@ class Engine:
     def advance(self, seconds: float) -> list[TokenOutput]: ...
 
 def check_config(folder: Path) -> None: ...
+
+class ExplainedCall:
+    phase: str
+    layer: int | None
+    op: str
+    parts: list[str]
+    provider: str
+    slot: int
+    kernel: str
+    reason: str
+
+def explain(options: EngineOptions) -> list[ExplainedCall]: ...
+def list_providers(device: str) -> tuple[str, list[tuple[str, str, int, str]]]: ...
+
+class _Operators:
+    def __getattr__(self, name: str) -> Callable[[tuple[Any, ...], str | int | None, int | None], list[Any]]: ...
+
+ops: _Operators

@@ -56,6 +56,7 @@ class HostDevice final : public Device {
   }
   Buffer allocate_staging(int64_t bytes) override { return allocate(bytes); }
   std::unique_ptr<Stream> create_stream() override { return std::make_unique<HostStream>(); }
+  std::unique_ptr<Stream> borrow_stream(void* /*handle*/) override { return create_stream(); }
 };
 
 }  // namespace

@@ -59,6 +59,8 @@ class Device {
   /// Host memory that the device copies to and from without stalling the host.
   virtual Buffer allocate_staging(int64_t bytes) = 0;
   virtual std::unique_ptr<Stream> create_stream() = 0;
+  /// Queues work on a vendor's stream that someone else owns. Null is the default stream.
+  virtual std::unique_ptr<Stream> borrow_stream(void* handle) = 0;
 };
 
 /// The device named "cpu". Its streams run work at once, on the calling thread.

@@ -7,7 +7,15 @@
 namespace tenon {
 namespace {
 
-void warn_on_stderr(const std::string& message) { std::fputs(text("tenon: warning: {}\n", message).c_str(), stderr); }
+Warn warning_handler(const EngineOptions& options) {
+  if (options.on_warning) return options.on_warning;
+  return [](const std::string& message) { std::fputs(text("tenon: warning: {}\n", message).c_str(), stderr); };
+}
+
+Runner& loaded(Runner& runner, const EngineOptions& options) {
+  runner.load(options, warning_handler(options));
+  return runner;
+}
 
 template <class Tokens>
 bool contains(const Tokens& tokens, TokenId token) {
@@ -19,7 +27,7 @@ bool contains(const Tokens& tokens, TokenId token) {
 class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options)
-      : runner(options, options.on_warning ? options.on_warning : warn_on_stderr), scheduler(runner.limits()) {}
+      : runner(options, warning_handler(options)), scheduler(loaded(runner, options).limits()) {}
 
   RequestId add(std::vector<TokenId> prompt, SamplingParams params) {
     check(prompt, params);
@@ -89,6 +97,12 @@ class Engine::Impl {
   RequestId next_id_ = 0;
   std::vector<TokenOutput> outputs_;
 };
+
+std::vector<ExplainedCall> explain(const EngineOptions& options) {
+  EngineOptions without_weights = options;
+  without_weights.load_format = "dummy";
+  return Runner(without_weights, warning_handler(options)).explain();
+}
 
 Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {}
 Engine::Engine(Engine&&) noexcept = default;

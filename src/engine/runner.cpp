@@ -10,22 +10,34 @@ constexpr size_t kMaxPlans = 128;
 // A prompt is scored this many rows at a time, which bounds the memory of its logits.
 constexpr int64_t kScoredRows = 128;
 
+Policy make_policy(const EngineOptions& options, const Registry& registry, const Device& device, const Warn& warn) {
+  require(options.ops.empty() || options.ops_json.empty(), "give ops or ops_json, not both");
+  Policy policy{options.strict, options.deterministic, warn};
+  if (!options.ops.empty()) policy.selection = Selection::from_file(options.ops);
+  if (!options.ops_json.empty()) policy.selection = Selection::from_json(options.ops_json, "ops");
+  policy.selection.check_available(registry, device.name());
+  return policy;
+}
+
 }  // namespace
 
 Runner::Runner(const EngineOptions& options, const Warn& warn)
     : device_(&open_device(registry_, options.device, warn)),
       stream_(device_->create_stream()),
-      selector_(registry_, {options.strict, options.deterministic, warn}),
+      selector_(registry_, make_policy(options, registry_, *device_, warn)),
       opened_(open_model(options.model, options.load_format, options.seed, warn)),
       dtype_(options.dtype == "auto" ? config().dtype : parse_float_dtype(options.dtype)),
       limits_(requested_limits(options, config(), *device_)),
       inputs_(*device_, largest_step(), limits_.block_size),
       sampler_(*device_, std::max(limits_.max_num_seqs, kScoredRows)),
       arena_(*device_, *stream_),
-      plans_(kMaxPlans) {
-  const WeightTable weights = opened_.model->weight_table();
-  limits_ = fit_to_memory(limits_, options, choose_layouts(weights), *device_, warn);
-  buffers_.push_back(load_weights(weights, *opened_.source, *stream_, options.on_load_progress));
+      plans_(kMaxPlans),
+      weights_(opened_.model->weight_table()),
+      needs_(choose_layouts()) {}
+
+void Runner::load(const EngineOptions& options, const Warn& warn) {
+  limits_ = fit_to_memory(limits_, options, needs_, *device_, warn);
+  buffers_.push_back(load_weights(weights_, *opened_.source, *stream_, options.on_load_progress));
   opened_.source.reset();
 
   kv_cache_ = unplaced_cache(limits_.num_blocks);
@@ -71,13 +83,13 @@ void Runner::record(Recorder& recorder, const PlanKey& key) const {
 
 // Records the smallest and the largest steps on tensors that have no memory yet. The providers that they get decide
 // how each weight is packed, and their temporaries say how much memory to leave for the arena.
-MemoryNeeds Runner::choose_layouts(const WeightTable& weights) {
+MemoryNeeds Runner::choose_layouts() {
   hidden_ = unplaced(dtype_, {limits_.max_num_batched_tokens, config().hidden_size});
   cos_sin_cache_ = unplaced(DType::kFloat32, {limits_.max_model_len, config().head_dim});
   kv_cache_ = unplaced_cache(1);
 
   Recorder recorder(*device_, selector_);
-  for (const Weight& weight : weights) {
+  for (const Weight& weight : weights_) {
     *weight.tensor = recorder.temporary(dtype_, weight.shape());
     weight.tensor->immutable = true;
   }
@@ -89,13 +101,35 @@ MemoryNeeds Runner::choose_layouts(const WeightTable& weights) {
 
   const std::vector<const Packing*> packings = recorder.agreed_packings();
   std::vector<Lifetime> temporaries = recorder.lifetimes();
-  for (const Weight& weight : weights) {
+  for (const Weight& weight : weights_) {
     weight.tensor->packing = packings[weight.tensor->placeholder];
     temporaries[weight.tensor->placeholder] = {};
   }
-  return {.weight_bytes = bytes_of(weights),
+  return {.weight_bytes = bytes_of(weights_),
           .activation_bytes = lay_out(temporaries).bytes + hidden_.bytes() + cos_sin_cache_.bytes(),
           .bytes_per_block = kv_cache_.bytes()};
+}
+
+std::vector<ExplainedCall> Runner::explain() {
+  std::vector<ExplainedCall> calls;
+  for (const bool is_decode : {false, true}) {
+    const int64_t tokens = is_decode ? 1 : limits_.max_num_batched_tokens;
+    Recorder recorder(*device_, selector_);
+    record(recorder, StepShape{is_decode, tokens, 1, tokens, largest_step().pages});
+    record(recorder, HeadShape{.scores_prompt = false, .rows = 1});
+    for (const auto& [call, provider, layer, reason] : recorder.steps()) {
+      calls.push_back({is_decode ? "decode" : "prefill",
+                       layer,
+                       std::string(call.name()),
+                       {},
+                       provider->name,
+                       provider->slot,
+                       provider->kernel,
+                       reason});
+      for (const Call& part : call.parts()) calls.back().parts.emplace_back(part.name());
+    }
+  }
+  return calls;
 }
 
 void Runner::run_plan(const PlanKey& key) {

@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "engine/explanation.h"
 #include "engine/limits.h"
 #include "engine/sampler.h"
 #include "engine/step_inputs.h"
@@ -13,7 +14,12 @@ namespace tenon {
 /// Owns a model's device memory and plans, and runs what the scheduler picks.
 class Runner {
  public:
+  /// Checks everything that can be checked without reading the weights.
   Runner(const EngineOptions& options, const Warn& warn);
+
+  /// Must come before `run`.
+  void load(const EngineOptions& options, const Warn& warn);
+  std::vector<ExplainedCall> explain();
 
   const Device& device() const { return *device_; }
   DType dtype() const { return dtype_; }
@@ -30,7 +36,7 @@ class Runner {
   Tensor unplaced(DType dtype, const Dims& shape) const;
   Tensor unplaced_cache(int64_t num_blocks) const;
   void record(Recorder& recorder, const PlanKey& key) const;
-  MemoryNeeds choose_layouts(const WeightTable& weights);
+  MemoryNeeds choose_layouts();
   void run_plan(const PlanKey& key);
   void score_prompt(const Chunk& chunk, int64_t first_row);
   void sample(const Schedule& schedule, int64_t rows, std::vector<TokenOutput>& outputs);
@@ -50,6 +56,8 @@ class Runner {
   Tensor kv_cache_;
   Arena arena_;
   PlanCache<PlanKey> plans_;
+  WeightTable weights_;
+  MemoryNeeds needs_;
 };
 
 }  // namespace tenon

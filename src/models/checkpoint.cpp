@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "models/json.h"
+#include "core/json.h"
 
 namespace tenon {
 namespace {
@@ -70,7 +70,7 @@ void Checkpoint::add_file(const std::filesystem::path& path) {
           "{} is truncated or not a safetensors file (a Git LFS pointer?): it has {} bytes, but claims a header of {}",
           file.name(), file.size(), static_cast<uint64_t>(header_bytes));
   const int64_t data_start = kLengthPrefixBytes + header_bytes;
-  const Json header = read_json_object(file, kLengthPrefixBytes, header_bytes);
+  const Json header = parse_json_object(read_json_text(file, kLengthPrefixBytes, header_bytes), file.name());
 
   std::vector<std::pair<int64_t, int64_t>> extents;
   for (const auto& [name, entry] : header.items()) {

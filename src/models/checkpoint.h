@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "models/file.h"
+#include "core/file.h"
 #include "models/weight_source.h"
 
 namespace tenon {

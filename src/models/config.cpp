@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "models/json.h"
+#include "core/json.h"
 #include "ops/attention.h"
 
 namespace tenon {

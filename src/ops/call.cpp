@@ -5,17 +5,18 @@
 namespace tenon {
 namespace {
 
-/// Checks the parts of a fused call, and runs nothing.
-class CheckingSink final : public CallSink {
+class CollectingSink final : public CallSink {
  public:
-  explicit CheckingSink(Device& device) : device_(&device) {}
-  void call(Call call) override { call.check(); }
+  explicit CollectingSink(Device& device) : device_(&device) {}
+  void call(Call call) override { calls.push_back(std::move(call)); }
   Tensor temporary(DType dtype, const Dims& shape) override {
     return Tensor::contiguous(*device_, nullptr, dtype, shape);
   }
   Tensor constant(DType dtype, const Dims& shape, const void* /*host_data*/) override {
     return temporary(dtype, shape);
   }
+
+  std::vector<Call> calls;
 
  private:
   Device* device_;
@@ -44,9 +45,15 @@ Device& Call::device() const {
   return *first;
 }
 
+std::vector<Call> Call::parts() const {
+  CollectingSink sink(device());
+  decompose(sink);
+  return std::move(sink.calls);
+}
+
 void Call::check() const {
   try {
-    Device& shared = device();
+    const Device& shared = device();
     methods_->visit(args_, [&](const FieldInfo& field, const Tensor& tensor) {
       require(tensor || field.optional, "{} is required", field.name);
       if (!tensor) return;
@@ -59,8 +66,7 @@ void Call::check() const {
       }
     });
     methods_->check(args_);
-    CheckingSink parts(shared);
-    decompose(parts);
+    for (const Call& part : parts()) part.check();
   } catch (const InvalidInput& error) {
     refuse("{}: {}", name(), error.what());
   }

@@ -58,6 +58,8 @@ class Call {
   void check() const;
   /// Only for a canonical operator, on unpacked host tensors.
   void reference() const { methods_->reference(args_); }
+  /// The canonical calls that a fused one stands for, with no memory behind their temporaries. Else empty.
+  std::vector<Call> parts() const;
   /// Only for a fused operator.
   void decompose(CallSink& sink) const { methods_->decompose(args_, sink); }
 

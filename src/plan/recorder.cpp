@@ -4,8 +4,8 @@ namespace tenon {
 
 void Recorder::call(Call call) {
   call.check();
-  if (const Provider* provider = selector_->choose(call)) {
-    steps_.push_back({std::move(call), provider, layer_});
+  if (Choice choice = selector_->choose(call); choice.provider != nullptr) {
+    steps_.push_back({std::move(call), choice.provider, layer_, std::move(choice.reason)});
   } else {
     call.decompose(*this);
   }

@@ -13,6 +13,7 @@ class Recorder final : public CallSink {
     Call call;
     const Provider* provider;
     std::optional<int> layer;
+    std::string reason;  ///< Why it has that provider.
   };
 
   struct Placeholder {

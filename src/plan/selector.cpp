@@ -15,26 +15,57 @@ Refusal refusal_of(const Provider& provider, const Call& call) {
   return refusal ? refusal : provider.supports(call);
 }
 
-const Provider* Selector::choose(const Call& call) {
+std::vector<const Provider*> Selector::candidates(const Call& call, const Selection::Rule* rule) const {
   const std::string_view device = call.device().name();
-  std::vector<std::string> reasons;
+  std::vector<const Provider*> found;
   for (const Provider& provider : registry_->providers()) {
-    if (provider.op != call.name() || provider.device != device) continue;
-    const Refusal refusal =
-        policy_.deterministic && !provider.batch_invariant ? "not batch-invariant" : refusal_of(provider, call);
-    if (!refusal) return &provider;
-    reasons.push_back(text("{}/{}: {}", provider.name, provider.kernel, *refusal));
+    const bool allowed = rule != nullptr ? rule->allows(provider.slot) : provider.slot == kNativeSlot;
+    if (allowed && provider.op == call.name() && provider.device == device) found.push_back(&provider);
   }
-  if (call.is_fused()) return nullptr;
+  if (rule == nullptr) return found;
+  // Unless it is asked for by name, the reference is only a fallback.
+  if ((rule->slots && rule->allows(kReferenceSlot)) || rule->preferred == kReferenceSlot)
+    found.push_back(&reference_provider());
+  std::ranges::stable_partition(found, [&](const Provider* provider) { return provider->slot == rule->preferred; });
+  return found;
+}
 
-  const std::string why = reasons.empty() ? "there is none" : joined(reasons, "; ");
-  require(!policy_.strict, "{}: no provider on {} supports this call ({}), and strict forbids the reference",
-          call.name(), device, why);
+Refusal Selector::refusal(const Provider& provider, const Call& call) const {
+  if (policy_.deterministic && !provider.batch_invariant) return "is not batch-invariant";
+  if (provider.slot != kReferenceSlot) return refusal_of(provider, call);
+  return policy_.strict && &call.device() != &host_device() ? "copies to the host, which strict forbids" : Refusal();
+}
+
+Choice Selector::fall_back(const Call& call, const std::string& refusals) {
+  const std::string problem = text("no provider on {} supports this call ({})", call.device().name(), refusals);
+  require(!policy_.strict, "{}: {}, and strict forbids the reference", call.name(), problem);
   if (policy_.warn && warned_ops_.insert(call.name()).second) {
-    policy_.warn(text("{}: no provider on {} supports this call ({}), so the slow reference runs it on the host",
-                      call.name(), device, why));
+    policy_.warn(text("{}: {}, so the slow reference runs it on the host", call.name(), problem));
   }
-  return &reference_provider();
+  return {&reference_provider(), problem};
+}
+
+Choice Selector::choose(const Call& call) {
+  for (const Call& part : call.parts()) {
+    if (policy_.selection.find(part.name()) != nullptr) return {};
+  }
+  const Selection::Rule* rule = policy_.selection.find(call.name());
+  std::vector<std::string> refusals;
+  for (const Provider* provider : candidates(call, rule)) {
+    if (const Refusal refused = refusal(*provider, call)) {
+      refusals.push_back(text("{}/{} {}", provider->name, provider->kernel, *refused));
+      continue;
+    }
+    const char* ground =
+        rule == nullptr ? "the default" : (rule->preferred == provider->slot ? "preferred" : "selected");
+    refusals.insert(refusals.begin(), ground);
+    return {provider, joined(refusals, "; ")};
+  }
+  if (call.is_fused()) return {};
+  const std::string why = refusals.empty() ? "there is none" : joined(refusals, "; ");
+  require(rule == nullptr || !rule->slots, "{}: no selected provider on {} supports this call: {}", call.name(),
+          call.device().name(), why);
+  return fall_back(call, why);
 }
 
 }  // namespace tenon

@@ -14,7 +14,7 @@ _LACKING = {
     "multimodal input": ["--image", "--video", "--video-num-frames"],
     "quantised KV cache": ["--kv-cache-dtype"],
     "warm-up run": ["--warmup"],
-    "choice of providers": ["--ops", "--plugin"],
+    "plug-ins": ["--plugin"],
     "stop strings": ["--stop"],
     "tracing": ["--trace"],
 }

@@ -20,9 +20,12 @@ Traits read_traits() {
 class CudaStream final : public Stream {
  public:
   CudaStream() { check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream"); }
+  explicit CudaStream(cudaStream_t borrowed) : stream_(borrowed), is_owned_(false) {}
   CudaStream(const CudaStream&) = delete;
   CudaStream& operator=(const CudaStream&) = delete;
-  ~CudaStream() override { cudaStreamDestroy(stream_); }
+  ~CudaStream() override {
+    if (is_owned_) cudaStreamDestroy(stream_);
+  }
 
   void upload(void* target, const void* source, int64_t bytes) override {
     check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream_), "copying to the GPU");
@@ -56,6 +59,7 @@ class CudaStream final : public Stream {
 
  private:
   cudaStream_t stream_ = nullptr;
+  bool is_owned_ = true;
 };
 
 class CudaDevice final : public Device {
@@ -92,6 +96,9 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Stream> create_stream() override { return std::make_unique<CudaStream>(); }
+  std::unique_ptr<Stream> borrow_stream(void* handle) override {
+    return std::make_unique<CudaStream>(static_cast<cudaStream_t>(handle));
+  }
 };
 
 }  // namespace

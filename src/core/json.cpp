@@ -1,4 +1,6 @@
-#include "models/json.h"
+#include "core/json.h"
+
+#include <set>
 
 #include "core/check.h"
 
@@ -35,27 +37,44 @@ std::string screened(const std::string& source, const std::string& file) {
   return result;
 }
 
+Json::parser_callback_t refusing_duplicates(const std::string& source) {
+  return [source, open = std::vector<std::set<std::string>>()](int /*depth*/, Json::parse_event_t event,
+                                                               Json& value) mutable {
+    if (event == Json::parse_event_t::object_start) open.emplace_back();
+    if (event == Json::parse_event_t::object_end) open.pop_back();
+    if (event == Json::parse_event_t::key) {
+      require(open.back().insert(value.get<std::string>()).second, "{}: duplicate key {}", source, excerpt(value));
+    }
+    return true;
+  };
+}
+
 }  // namespace
 
-Json read_json_object(const File& file, int64_t offset, int64_t bytes) {
+std::string read_json_text(const File& file, int64_t offset, int64_t bytes) {
   require(bytes <= kMaxBytes, "{}: {} bytes of JSON are more than the limit of {}", file.name(), bytes, kMaxBytes);
-  std::string source(bytes, '\0');
-  file.read(source.data(), offset, bytes);
+  std::string json(bytes, '\0');
+  file.read(json.data(), offset, bytes);
+  return json;
+}
+
+Json parse_json_object(const std::string& json, const std::string& source, DuplicateKeys duplicates) {
   try {
-    Json parsed = Json::parse(screened(source, file.name()));
-    require(parsed.is_object(), "{} must hold a JSON object, got {}", file.name(), excerpt(parsed));
+    Json parsed = Json::parse(screened(json, source),
+                              duplicates == DuplicateKeys::kRefuse ? refusing_duplicates(source) : nullptr);
+    require(parsed.is_object(), "{} must hold a JSON object, got {}", source, excerpt(parsed));
     return parsed;
   } catch (const Json::exception& error) {
     // What follows "; last read" quotes the file's own bytes, which need not be text.
     const std::string_view message = error.what();
     const size_t start = message.find("] ") + 2;
-    refuse("{} is not valid UTF-8 JSON: {}", file.name(), message.substr(start, message.find("; last read") - start));
+    refuse("{} is not valid UTF-8 JSON: {}", source, message.substr(start, message.find("; last read") - start));
   }
 }
 
 Json read_json_object(const std::filesystem::path& path) {
   const File file(path);
-  return read_json_object(file, 0, file.size());
+  return parse_json_object(read_json_text(file, 0, file.size()), file.name());
 }
 
 std::string excerpt(const Json& value) {

@@ -1,4 +1,4 @@
-#include "models/file.h"
+#include "core/file.h"
 
 #include <fcntl.h>
 #include <unistd.h>

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include "bindings.h"
+#include "ops/registry.h"
+
+namespace tenon {
+
+/// The registry that single calls from Python share. Modules are loaded into it as their tensors turn up.
+Registry& shared_registry();
+
+/// The Python tensors of one call, seen through DLPack without a copy.
+class ForeignTensors {
+ public:
+  /// Valid while this object lives.
+  Tensor borrow(nb::handle object, const FieldInfo& field);
+
+  /// A new tensor on the device of the first that was borrowed, made by its library if that has an allocator.
+  std::pair<nb::object, Tensor> create(DType dtype, const Dims& shape) const;
+
+  Device& device() const;
+  /// The current stream of the first tensor's library, or the default stream if it cannot say.
+  void* current_stream() const;
+
+ private:
+  Tensor adopt(const DLTensor& tensor);
+
+  Device* device_ = nullptr;
+  DLDevice location_{};
+  const DLPackExchangeAPI* api_ = nullptr;
+  std::vector<nb::object> capsules_;
+};
+
+}  // namespace tenon

@@ -1,0 +1,172 @@
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+
+#include "foreign_tensors.h"
+#include "plan/eager.h"
+#include "plan/modules.h"
+#include "plan/reference_provider.h"
+#include "results.h"
+
+// Binds every canonical operator from its list of fields. tenon/ops.py gives each its upstream signature.
+namespace tenon {
+namespace {
+
+void warn_in_python(const std::string& message) {
+  const nb::gil_scoped_acquire lock;
+  nb::module_::import_("logging").attr("getLogger")("tenon").attr("warning")(message);
+}
+
+struct SharedRunner {
+  SharedRunner(Device& device, void* stream)
+      : runner(shared_registry(), device, device.borrow_stream(stream), warn_in_python) {}
+
+  std::mutex mutex;
+  EagerRunner runner;
+};
+
+SharedRunner& runner_for(Device& device, void* stream) {
+  static auto* const runners =
+      new std::map<std::pair<Device*, void*>, SharedRunner>();  // Never destroyed, like the registry.
+  return runners->try_emplace({&device, stream}, device, stream).first->second;
+}
+
+/// Reads one call's Python arguments into an operator's fields, and makes the tensors that the caller did not give.
+class PythonCall final : public Completion {
+ public:
+  explicit PythonCall(nb::handle stream) : stream_(stream) {}
+
+  void read(nb::handle value, const FieldInfo& field, Tensor& tensor) {
+    if (PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr())) {
+      numbers_.push_back({&tensor, field.name, value});
+    } else if (!value.is_none()) {
+      tensor = tensors_.borrow(value, field);
+    }
+    require(!value.is_none() || field.optional || field.role == Role::kOutput, "{} is required", field.name);
+  }
+
+  template <class Value>
+  void read(nb::handle value, const FieldInfo& field, Value& attribute) {
+    if (!nb::try_cast(value, attribute)) refuse("{} has the wrong type: {}", field.name, nb::repr(value).c_str());
+  }
+
+  void result(Tensor& field, DType dtype, const Dims& shape) override {
+    if (field) return;
+    auto [object, tensor] = tensors_.create(dtype, shape);
+    field = tensor;
+    results_.append(object);
+  }
+
+  void number(Tensor& field, DType dtype, const Dims& shape) override {
+    const auto given = std::ranges::find(numbers_, &field, &Number::field);
+    if (given == numbers_.end()) return;
+    const Buffer image = host_device().allocate(shape.product() * size_of(dtype));
+    fill(Tensor::contiguous(host_device(), image.data(), dtype, shape), *given);
+    std::tie(temporaries_.emplace_back(), field) = tensors_.create(dtype, shape);
+    Stream& stream = shared().runner.stream();
+    stream.upload(field.data(), image.data(), image.bytes());
+    stream.synchronize();
+    numbers_.erase(given);
+  }
+
+  void refuse_unused_numbers() const {
+    if (!numbers_.empty()) refuse("{} must be a tensor, got a number", numbers_.front().name);
+  }
+
+  SharedRunner& shared() const {
+    uintptr_t handle = 0;
+    if (stream_.is_none()) return runner_for(tensors_.device(), tensors_.current_stream());
+    require(&tensors_.device() != &host_device(), "stream is for GPU tensors");
+    require(nb::try_cast(stream_, handle), "stream must be a stream's handle, as a whole number");
+    return runner_for(tensors_.device(), reinterpret_cast<void*>(handle));  // NOLINT(*-no-int-to-ptr)
+  }
+
+  const nb::list& results() const { return results_; }
+
+ private:
+  struct Number {
+    Tensor* field;
+    std::string_view name;
+    nb::handle value;
+  };
+
+  static void fill(const Tensor& target, const Number& number) {
+    int64_t whole = 0;
+    const bool is_whole = nb::try_cast(number.value, whole);
+    for (int64_t i = 0; i < target.numel(); ++i) {
+      is_float(target.dtype) ? set(target, i, nb::cast<double>(number.value)) : set_int(target, i, whole);
+      require(is_float(target.dtype) || (is_whole && get_int(target, i) == whole), "{} does not fit {}", number.name,
+              target.dtype);
+    }
+  }
+
+  nb::handle stream_;
+  ForeignTensors tensors_;
+  std::vector<Number> numbers_;
+  std::vector<nb::object> temporaries_;
+  nb::list results_;
+};
+
+/// `values` are the operator's fields in order. Returns the results that had to be made.
+template <class Op>
+nb::list run(const nb::tuple& values, nb::handle provider, nb::handle stream) {
+  Op args;
+  PythonCall call(stream);
+  std::optional<int> slot;
+  SharedRunner* shared = nullptr;
+  try {
+    require(values.size() == std::tuple_size_v<decltype(Op::fields())>, "has another number of arguments");
+    size_t next = 0;
+    for_each_field(args, [&](const FieldInfo& field, auto& value) { call.read(values[next++], field, value); });
+    complete(args, call);
+    call.refuse_unused_numbers();
+    if (!provider.is_none()) slot = parse_slot(nb::str(provider).c_str());
+    shared = &call.shared();
+  } catch (const InvalidInput& error) {
+    refuse("{}: {}", Op::kName, error.what());
+  }
+  {
+    const nb::gil_scoped_release unlocked;
+    const std::scoped_lock lock(shared->mutex);
+    shared->runner.run(args, slot);
+  }
+  return call.results();
+}
+
+template <class... Operators>
+void bind_each(nb::module_& module, ops::List<Operators...> /*list*/) {
+  (module.def(Operators::kName.data(), &run<Operators>, nb::arg(), nb::arg().none(), nb::arg().none()), ...);
+}
+
+using ProviderRow = std::tuple<std::string, std::string, int, std::string>;
+
+/// The device's name, and each provider's operator, name, slot and kernel.
+std::tuple<std::string, std::vector<ProviderRow>> list_providers(const std::string& device_name) {
+  Registry registry;
+  const Device& device = open_device(registry, device_name, warn_in_python);
+  std::vector<ProviderRow> rows;
+  for (const std::string_view op : ops::Canonical::kNames) {
+    const auto add = [&](const Provider& provider) {
+      rows.emplace_back(op, provider.name, provider.slot, provider.kernel);
+    };
+    for (const Provider& provider : registry.providers()) {
+      if (provider.op == op) add(provider);
+    }
+    add(reference_provider());
+  }
+  return {std::string(device.name()), rows};
+}
+
+}  // namespace
+
+void bind_operators(nb::module_& module) {
+  nb::module_ operators = module.def_submodule("ops");
+  bind_each(operators, ops::Canonical());
+  module.def("list_providers", &list_providers);
+}
+
+}  // namespace tenon

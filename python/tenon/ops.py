@@ -1,0 +1,214 @@
+"""The canonical operators, in the signatures of their upstreams. docs/operators.md says more.
+
+A tensor is any object that supports DLPack, and is used without a copy. Every function also takes `provider`, the name
+or slot of the only provider to try, and `stream`, the handle of the GPU stream to run on.
+"""
+
+from typing import Any, TypeAlias
+
+from tenon._native import ops as _ops
+
+_Tensor: TypeAlias = Any
+_Provider: TypeAlias = str | int | None
+_Stream: TypeAlias = int | None
+
+
+def add(
+    input: _Tensor,
+    other: _Tensor | float,
+    *,
+    alpha: float = 1,
+    out: _Tensor | None = None,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> _Tensor:
+    """`torch.add`, for one dtype."""
+    made = _ops.add((input, other, alpha, out), provider, stream)
+    return made[0] if made else out
+
+
+def index_select(
+    input: _Tensor,
+    dim: int,
+    index: _Tensor,
+    *,
+    out: _Tensor | None = None,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> _Tensor:
+    """`torch.index_select`."""
+    made = _ops.index_select((input, dim, index, out), provider, stream)
+    return made[0] if made else out
+
+
+def argmax(
+    input: _Tensor, dim: int | None = None, keepdim: bool = False, *, provider: _Provider = None, stream: _Stream = None
+) -> _Tensor:
+    """`torch.argmax`."""
+    return _ops.argmax((input, dim, keepdim, None), provider, stream)[0]
+
+
+def embedding(
+    input: _Tensor,
+    weight: _Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> _Tensor:
+    """`torch.nn.functional.embedding`."""
+    values = (input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, None)
+    return _ops.embedding(values, provider, stream)[0]
+
+
+def linear(
+    input: _Tensor, weight: _Tensor, bias: _Tensor | None = None, *, provider: _Provider = None, stream: _Stream = None
+) -> _Tensor:
+    """`torch.nn.functional.linear`."""
+    return _ops.linear((input, weight, bias, None), provider, stream)[0]
+
+
+def rms_norm(
+    out: _Tensor,
+    input: _Tensor,
+    weight: _Tensor | None,
+    epsilon: float,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> None:
+    """vLLM's `rms_norm`. Writes `out`."""
+    _ops.rms_norm((out, input, weight, epsilon), provider, stream)
+
+
+def fused_add_rms_norm(
+    input: _Tensor,
+    residual: _Tensor,
+    weight: _Tensor | None,
+    epsilon: float,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> None:
+    """vLLM's `fused_add_rms_norm`. Writes `residual` and then `input`."""
+    _ops.fused_add_rms_norm((input, residual, weight, epsilon), provider, stream)
+
+
+def silu_and_mul(out: _Tensor, input: _Tensor, *, provider: _Provider = None, stream: _Stream = None) -> None:
+    """vLLM's `silu_and_mul`. Writes `out`."""
+    _ops.silu_and_mul((out, input), provider, stream)
+
+
+def rotary_embedding(
+    positions: _Tensor,
+    query: _Tensor,
+    key: _Tensor | None,
+    head_size: int,
+    cos_sin_cache: _Tensor,
+    is_neox: bool,
+    rope_dim_offset: int = 0,
+    inverse: bool = False,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> None:
+    """vLLM's `rotary_embedding`. Rotates `query` and `key` in place."""
+    values = (positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse)
+    _ops.rotary_embedding(values, provider, stream)
+
+
+def reshape_and_cache_flash(
+    key: _Tensor,
+    value: _Tensor,
+    key_cache: _Tensor,
+    value_cache: _Tensor,
+    slot_mapping: _Tensor,
+    kv_cache_dtype: str,
+    k_scale: _Tensor | None,
+    v_scale: _Tensor | None,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> None:
+    """vLLM's `reshape_and_cache_flash`. Writes the caches."""
+    values = (key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
+    _ops.reshape_and_cache_flash(values, provider, stream)
+
+
+def compute_topk_logprobs(
+    logits: _Tensor,
+    num_logprobs: int,
+    sampled_token_ids: _Tensor,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> tuple[_Tensor, ...]:
+    """vLLM's `compute_topk_logprobs`. Returns the token ids, their log-probabilities and the sampled tokens' ranks."""
+    values = (logits, num_logprobs, sampled_token_ids, None, None, None)
+    return tuple(_ops.compute_topk_logprobs(values, provider, stream))
+
+
+def flash_attn_varlen_func(
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    cu_seqlens_q: _Tensor,
+    cu_seqlens_k: _Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: _Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: _Tensor | None = None,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> Any:
+    """FlashAttention's `flash_attn_varlen_func`. With `return_attn_probs`, returns `(out, softmax_lse, None)`."""
+    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    made = _ops.flash_attn_varlen_func(
+        (*tensors, *scoring, return_attn_probs, block_table, None, None), provider, stream
+    )
+    return (*made, None) if return_attn_probs else made[0]
+
+
+def flash_attn_with_kvcache(
+    q: _Tensor,
+    k_cache: _Tensor,
+    v_cache: _Tensor,
+    k: _Tensor | None = None,
+    v: _Tensor | None = None,
+    rotary_cos: _Tensor | None = None,
+    rotary_sin: _Tensor | None = None,
+    cache_seqlens: _Tensor | int | None = None,
+    cache_batch_idx: _Tensor | None = None,
+    cache_leftpad: _Tensor | None = None,
+    block_table: _Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: _Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> Any:
+    """FlashAttention's `flash_attn_with_kvcache`. With `return_softmax_lse`, returns `(out, softmax_lse)`."""
+    tensors = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
+    layout = (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, alibi_slopes, num_splits)
+    made = _ops.flash_attn_with_kvcache((*tensors, *layout, *options, return_softmax_lse, None, None), provider, stream)
+    return tuple(made) if return_softmax_lse else made[0]
