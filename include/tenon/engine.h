@@ -31,6 +31,7 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;
   std::filesystem::path ops;  ///< An ops.json.
   std::string ops_json;       ///< The text of one, in place of a file.
+  std::filesystem::path trace;
   bool strict = false;
   bool deterministic = false;
   /// If empty, warnings go to standard error.

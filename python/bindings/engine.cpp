@@ -43,6 +43,7 @@ void bind_options(const nb::module_& module) {
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
       .def_rw("ops", &EngineOptions::ops)
       .def_rw("ops_json", &EngineOptions::ops_json)
+      .def_rw("trace", &EngineOptions::trace)
       .def_rw("strict", &EngineOptions::strict)
       .def_rw("deterministic", &EngineOptions::deterministic)
       .def_rw("on_warning", &EngineOptions::on_warning)

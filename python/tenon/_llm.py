@@ -45,6 +45,7 @@ class LLM:
         load_format: str = "auto",
         seed: int | None = 0,
         ops: Selection = None,
+        trace: str | os.PathLike[str] | None = None,
         strict: bool = False,
         deterministic: bool = False,
         **unsupported: NoReturn,
@@ -71,6 +72,8 @@ class LLM:
             on_warning=logging.getLogger("tenon").warning,
         )
         assign_selection(options, ops)
+        if trace is not None:
+            assign(options, trace=trace or os.curdir)  # An empty name is refused, not taken for no trace.
         options.model = folder = find_model(model, weights=load_format != "dummy", tokenizer=not skip_tokenizer_init)
         _native.check_config(folder)
         self._tokenizer = None if skip_tokenizer_init else Tokenizer(folder)

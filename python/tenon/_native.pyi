@@ -16,6 +16,7 @@ class EngineOptions:
     gpu_memory_utilization: float
     ops: Path
     ops_json: str
+    trace: Path
     strict: bool
     deterministic: bool
     on_warning: Callable[[str], None]

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <new>
 
@@ -36,6 +37,17 @@ Buffer allocate_mapping(int64_t bytes) {
           [=](std::byte*) { munmap(mapping, mapped); }};
 }
 
+class HostMark final : public TimeMark {
+ public:
+  void record() override { time_ = std::chrono::steady_clock::now(); }
+  double microseconds_since(const TimeMark& earlier) const override {
+    return std::chrono::duration<double, std::micro>(time_ - static_cast<const HostMark&>(earlier).time_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point time_;
+};
+
 class HostStream final : public Stream {
  public:
   void upload(void* target, const void* source, int64_t bytes) override {
@@ -44,6 +56,7 @@ class HostStream final : public Stream {
   void download(void* target, const void* source, int64_t bytes) override { upload(target, source, bytes); }
   void synchronize() override {}
   Graph capture(const std::function<void()>& /*enqueue*/) override { return {}; }
+  std::unique_ptr<TimeMark> create_mark() override { return std::make_unique<HostMark>(); }
   void* handle() const override { return nullptr; }
 };
 

@@ -31,6 +31,16 @@ class Buffer {
 /// Recorded device work that is replayed by one launch.
 using Graph = std::function<void()>;
 
+/// A moment in a stream's work, by the device's clock.
+class TimeMark {
+ public:
+  virtual ~TimeMark() = default;
+  /// Queues the taking of the time. It can be captured in a graph.
+  virtual void record() = 0;
+  /// For two marks of one stream, once it has been synchronised.
+  virtual double microseconds_since(const TimeMark& earlier) const = 0;
+};
+
 /// An ordered queue of work on one device.
 class Stream {
  public:
@@ -41,6 +51,7 @@ class Stream {
   virtual void synchronize() = 0;
   /// Records what `enqueue` puts on this stream without running it. Empty if the device has no graphs.
   virtual Graph capture(const std::function<void()>& enqueue) = 0;
+  virtual std::unique_ptr<TimeMark> create_mark() = 0;
   /// The vendor's own stream.
   virtual void* handle() const = 0;
 };

@@ -37,6 +37,7 @@ Runner::Runner(const EngineOptions& options, const Warn& warn)
 
 void Runner::load(const EngineOptions& options, const Warn& warn) {
   limits_ = fit_to_memory(limits_, options, needs_, *device_, warn);
+  if (!options.trace.empty()) trace_ = std::make_unique<Trace>(options.trace);
   buffers_.push_back(load_weights(weights_, *opened_.source, *stream_, options.on_load_progress));
   opened_.source.reset();
 
@@ -138,7 +139,8 @@ void Runner::run_plan(const PlanKey& key) {
     record(recorder, key);
     // Prompts come in too many sizes to repay a capture.
     const auto* step = std::get_if<StepShape>(&key);
-    return Plan(recorder, *stream_, step == nullptr || step->is_decode ? Plan::Replay::kGraph : Plan::Replay::kDirect);
+    const bool captures = step == nullptr || step->is_decode;
+    return Plan(recorder, *stream_, captures ? Plan::Replay::kGraph : Plan::Replay::kDirect, trace_.get());
   };
   plans_.get(key, build).run(arena_);
 }
@@ -178,6 +180,7 @@ void Runner::sample(const Schedule& schedule, int64_t rows, std::vector<TokenOut
 
 void Runner::run(const Schedule& schedule, std::vector<TokenOutput>& outputs) {
   const StepShape shape = inputs_.shape_of(schedule);
+  if (trace_) trace_->set_phase(schedule.is_decode ? "decode" : "prefill");
   inputs_.upload(schedule, shape, *stream_);
   run_plan(shape);
 

@@ -55,6 +55,7 @@ class Runner {
   Tensor cos_sin_cache_;
   Tensor kv_cache_;
   Arena arena_;
+  std::unique_ptr<Trace> trace_;
   PlanCache<PlanKey> plans_;
   WeightTable weights_;
   MemoryNeeds needs_;

@@ -2,7 +2,8 @@
 
 namespace tenon {
 
-Plan::Plan(const Recorder& recording, Stream& stream, Replay replay) : stream_(&stream), replay_(replay) {
+Plan::Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trace)
+    : stream_(&stream), replay_(replay), trace_(trace) {
   const Layout layout = lay_out(recording.lifetimes());
   const std::vector<int64_t> constant_offsets = upload_constants(recording);
   temporary_bytes_ = layout.bytes;
@@ -20,7 +21,9 @@ Plan::Plan(const Recorder& recording, Stream& stream, Replay replay) : stream_(&
     auto prepared = recorded.provider->prepare(call);
     workspace_bytes_ = std::max(workspace_bytes_, prepared->workspace_bytes());
     steps_.push_back({std::move(call), recorded.provider->capturable, std::move(prepared)});
+    if (trace != nullptr) descriptions_.push_back(Trace::describe(recorded));
   }
+  while (trace != nullptr && marks_.size() <= steps_.size()) marks_.push_back(stream.create_mark());
 }
 
 std::vector<int64_t> Plan::upload_constants(const Recorder& recording) {
@@ -61,7 +64,11 @@ void Plan::bind(std::byte* arena) {
 
 void Plan::enqueue(const Segment& segment) const {
   const Launch launch{*stream_, bound_arena_ + temporary_bytes_};
-  for (size_t i = segment.first; i < segment.last; ++i) steps_[i].prepared->run(steps_[i].call, launch);
+  for (size_t i = segment.first; i < segment.last; ++i) {
+    if (trace_ != nullptr && i == 0) marks_[0]->record();
+    steps_[i].prepared->run(steps_[i].call, launch);
+    if (trace_ != nullptr) marks_[i + 1]->record();
+  }
 }
 
 void Plan::run(Arena& arena) {
@@ -73,6 +80,10 @@ void Plan::run(Arena& arena) {
     } else {
       enqueue(segment);
     }
+  }
+  if (trace_ != nullptr && !steps_.empty()) {
+    stream_->synchronize();
+    trace_->add_run(descriptions_, marks_);
   }
 }
 

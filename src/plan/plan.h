@@ -2,6 +2,7 @@
 
 #include "plan/arena.h"
 #include "plan/recorder.h"
+#include "plan/trace.h"
 
 namespace tenon {
 
@@ -14,7 +15,8 @@ class Plan {
     kGraph,  ///< Where the device has graphs. They are split around providers that cannot be captured.
   };
 
-  Plan(const Recorder& recording, Stream& stream, Replay replay);
+  /// With a trace, every call is timed, and a run waits for the device.
+  Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trace = nullptr);
 
   int64_t arena_bytes() const { return temporary_bytes_ + workspace_bytes_; }
 
@@ -41,6 +43,9 @@ class Plan {
 
   Stream* stream_;
   Replay replay_;
+  Trace* trace_;
+  std::vector<std::string> descriptions_;
+  std::vector<std::unique_ptr<TimeMark>> marks_;
   std::vector<Step> steps_;
   std::vector<Segment> segments_;
   Buffer constants_;

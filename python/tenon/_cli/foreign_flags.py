@@ -16,7 +16,6 @@ _LACKING = {
     "warm-up run": ["--warmup"],
     "plug-ins": ["--plugin"],
     "stop strings": ["--stop"],
-    "tracing": ["--trace"],
 }
 
 # The value of a flag that asks for what Tenon does anyway.

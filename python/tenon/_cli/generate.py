@@ -72,6 +72,7 @@ def generate(
     load_format: Annotated[str, _engine("auto, or dummy for seeded random weights.")] = "auto",
     seed: Annotated[int, _engine("Seeds dummy weights.")] = 0,
     ops: Annotated[str | None, _engine("An ops.json that chooses providers.")] = None,
+    trace: Annotated[str | None, _engine("Write each call and its time to a file for Perfetto.")] = None,
     strict: Annotated[bool, _engine("Refuse to fall back to the reference implementation.", "--strict")] = False,
     deterministic: Annotated[bool, _engine("Use only batch-invariant kernels.", "--deterministic")] = False,
     skip_load: Annotated[bool, _infinilm("The same as --load-format=dummy.", "--skip-load")] = False,
@@ -112,6 +113,7 @@ def generate(
         load_format="dummy" if skip_load else load_format,
         seed=seed,
         ops=ops,
+        trace=trace,
         strict=strict,
         deterministic=deterministic,
     )

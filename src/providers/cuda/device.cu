@@ -17,6 +17,32 @@ Traits read_traits() {
   return {properties.multiProcessorCount, probe.ptxVersion >= 80, probe.ptxVersion >= 90};
 }
 
+class CudaMark final : public TimeMark {
+ public:
+  explicit CudaMark(cudaStream_t stream) : stream_(stream) { check(cudaEventCreate(&event_), "creating an event"); }
+  CudaMark(const CudaMark&) = delete;
+  CudaMark& operator=(const CudaMark&) = delete;
+  ~CudaMark() override { cudaEventDestroy(event_); }
+
+  void record() override {
+    cudaStreamCaptureStatus capture{};
+    check(cudaStreamIsCapturing(stream_, &capture), "recording an event");
+    // In a graph, only an external event is a node that takes the time.
+    const unsigned flags = capture == cudaStreamCaptureStatusActive ? cudaEventRecordExternal : cudaEventRecordDefault;
+    check(cudaEventRecordWithFlags(event_, stream_, flags), "recording an event");
+  }
+
+  double microseconds_since(const TimeMark& earlier) const override {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, static_cast<const CudaMark&>(earlier).event_, event_), "timing a call");
+    return 1000.0 * milliseconds;
+  }
+
+ private:
+  cudaStream_t stream_;
+  cudaEvent_t event_ = nullptr;
+};
+
 class CudaStream final : public Stream {
  public:
   CudaStream() { check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream"); }
@@ -34,6 +60,7 @@ class CudaStream final : public Stream {
     check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_), "copying from the GPU");
   }
   void synchronize() override { check(cudaStreamSynchronize(stream_), "running kernels"); }
+  std::unique_ptr<TimeMark> create_mark() override { return std::make_unique<CudaMark>(stream_); }
   void* handle() const override { return stream_; }
 
   Graph capture(const std::function<void()>& enqueue) override {
