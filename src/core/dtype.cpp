@@ -7,7 +7,8 @@
 namespace tenon {
 namespace {
 
-constexpr auto kNames = std::to_array<std::string_view>({"float32", "float16", "bfloat16", "int32", "int64"});
+constexpr auto kNames = std::to_array<std::string_view>(
+    {"float32", "float16", "bfloat16", "int32", "int64", "uint8", "bool", "uint32", "int8", "int16", "float64"});
 
 uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
 

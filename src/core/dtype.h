@@ -7,7 +7,19 @@
 
 namespace tenon {
 
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kInt32, kInt64 };
+enum class DType : uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kBool,
+  kUInt32,
+  kInt8,
+  kInt16,
+  kFloat64
+};
 
 /// IEEE binary16. Construction rounds to nearest, ties to even.
 struct Float16 {
@@ -34,6 +46,7 @@ constexpr bool is_float(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 constexpr bool is_index(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
+constexpr bool is_integer(DType dtype) { return !is_float(dtype) && dtype != DType::kFloat64 && dtype != DType::kBool; }
 
 /// Calls `visitor` with a value of the C++ type that `dtype`, a float type, stands for.
 template <class Visitor>
@@ -47,6 +60,12 @@ template <class Visitor>
 decltype(auto) visit_dtype(DType dtype, Visitor&& visitor) {
   if (dtype == DType::kInt32) return visitor(int32_t{});
   if (dtype == DType::kInt64) return visitor(int64_t{});
+  if (dtype == DType::kUInt8) return visitor(uint8_t{});
+  if (dtype == DType::kBool) return visitor(bool{});
+  if (dtype == DType::kUInt32) return visitor(uint32_t{});
+  if (dtype == DType::kInt8) return visitor(int8_t{});
+  if (dtype == DType::kInt16) return visitor(int16_t{});
+  if (dtype == DType::kFloat64) return visitor(double{});
   return visit_float(dtype, visitor);
 }
 

@@ -10,6 +10,8 @@ template <class To, class From>
 To convert(From value) {
   if constexpr (std::is_class_v<To> || std::is_class_v<From>) {
     return static_cast<To>(static_cast<float>(value));
+  } else if constexpr (std::is_integral_v<To> && !std::is_same_v<To, bool>) {
+    return static_cast<To>(static_cast<int64_t>(value));  // Wraps around, where a direct cast would be undefined.
   } else {
     return static_cast<To>(value);
   }

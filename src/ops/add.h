@@ -4,7 +4,7 @@
 
 namespace tenon::ops {
 
-/// torch.add: out = input + alpha * other, broadcast to the right. One dtype throughout, any strides.
+/// torch.add: out = input + alpha * other, broadcast to the right. One dtype throughout, but not bool. Any strides.
 /// Integers wrap around. out may be one of the inputs.
 struct Add {
   Tensor input;
@@ -29,9 +29,10 @@ struct Add {
   }
 
   void check() const {
+    require(input.dtype != DType::kBool, "input must hold numbers, got {}", input.dtype);
     Operand("other", other).has_dtype(input.dtype);
     Operand("out", out).has_dtype(input.dtype).has_shape(out_shape());
-    require(is_float(input.dtype) || (alpha == std::trunc(alpha) && std::abs(alpha) < 0x1p63),
+    require(!is_integer(input.dtype) || (alpha == std::trunc(alpha) && std::abs(alpha) < 0x1p63),
             "alpha must be a whole number for {} tensors, got {}", input.dtype, alpha);
   }
 
@@ -39,7 +40,7 @@ struct Add {
     const Tensor left = input.broadcast_to(out.shape);
     const Tensor right = other.broadcast_to(out.shape);
     for (int64_t i = 0; i < out.numel(); ++i) {
-      if (is_float(out.dtype)) {
+      if (!is_integer(out.dtype)) {
         set(out, i, get(left, i) + alpha * get(right, i));
       } else {
         const auto product = static_cast<uint64_t>(static_cast<int64_t>(alpha)) * get_int(right, i);

@@ -28,6 +28,8 @@ struct Add : Kernel<ops::Add> {
   static T sum(T left, T right, double alpha) {
     if constexpr (std::is_integral_v<T>) {
       return static_cast<T>(left + static_cast<uint64_t>(static_cast<int64_t>(alpha)) * right);
+    } else if constexpr (std::is_same_v<T, double>) {
+      return left + alpha * right;
     } else {
       return T(static_cast<float>(static_cast<float>(left) + alpha * static_cast<float>(right)));
     }

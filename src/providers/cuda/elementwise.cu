@@ -7,15 +7,6 @@
 namespace tenon::cuda {
 namespace {
 
-template <class T>
-struct Elements {
-  explicit Elements(const Tensor& tensor) : data(tensor.data<T>()), map(tensor.element_map()) {}
-  __device__ T& operator[](int64_t position) const { return data[map(position)]; }
-
-  T* data;
-  IndexMap map;
-};
-
 template <class T, class Alpha>
 __global__ void add_kernel(Elements<T> out, Elements<T> input, Elements<T> other, Alpha alpha, int64_t count) {
   await_earlier_kernels();
@@ -23,6 +14,8 @@ __global__ void add_kernel(Elements<T> out, Elements<T> input, Elements<T> other
   if (i >= count) return;
   if constexpr (std::is_integral_v<T>) {
     out[i] = static_cast<T>(input[i] + static_cast<uint64_t>(alpha) * other[i]);
+  } else if constexpr (std::is_same_v<T, double>) {
+    out[i] = input[i] + alpha * other[i];
   } else {
     out[i] = static_cast<T>(fmaf(alpha, static_cast<float>(other[i]), static_cast<float>(input[i])));
   }
@@ -34,17 +27,16 @@ struct Add : Kernel<ops::Add> {
   static void run(const Op& args, const Launch& launch) {
     const auto run_as = [&](auto element) {
       using T = decltype(element);
-      using Alpha = std::conditional_t<std::is_integral_v<T>, int64_t, float>;
+      using Alpha =
+          std::conditional_t<std::is_integral_v<T>, int64_t, std::conditional_t<std::is_same_v<T, double>, T, float>>;
       launch_kernel(add_kernel<T, Alpha>, Grid::covering(args.out.numel()), launch, Elements<T>(args.out),
                     Elements<T>(args.input.broadcast_to(args.out.shape)),
                     Elements<T>(args.other.broadcast_to(args.out.shape)), static_cast<Alpha>(args.alpha),
                     args.out.numel());
     };
-    if (is_float(args.out.dtype)) {
-      visit_float_type(args.out.dtype, run_as);
-    } else {
-      args.out.dtype == DType::kInt32 ? run_as(int32_t()) : run_as(int64_t());
-    }
+    if (is_float(args.out.dtype)) return visit_float_type(args.out.dtype, run_as);
+    if (args.out.dtype == DType::kFloat64) return run_as(double());
+    visit_word(args.out.dtype, run_as);  // Sums that wrap around have the same bits with or without a sign.
   }
 };
 

@@ -34,19 +34,6 @@ struct Slices {
   int64_t words = 0;
 };
 
-struct Index {
-  explicit Index(const Tensor& tensor)
-      : data(tensor.data()), map(tensor.element_map()), is_wide(tensor.dtype == DType::kInt64) {}
-
-  __device__ int64_t operator[](int64_t i) const {
-    return is_wide ? static_cast<const int64_t*>(data)[map(i)] : static_cast<const int32_t*>(data)[map(i)];
-  }
-
-  const void* data;
-  IndexMap map;
-  bool is_wide;
-};
-
 enum class Direction : uint8_t { kGather, kScatter };
 
 template <class Word>
@@ -72,9 +59,7 @@ void copy_slices(const Tensor& plain, const Tensor& indexed, int inner_axes, con
     launch_kernel(indexed_copy_kernel<decltype(word)>, {blocks, kThreads}, launch, near, far, Index(index), direction);
   };
   if (inner_axes > 0 && have_wide_rows(plain, indexed)) return run_as(uint4());
-  if (size_of(plain.dtype) == sizeof(uint64_t)) return run_as(uint64_t());
-  if (size_of(plain.dtype) == sizeof(uint32_t)) return run_as(uint32_t());
-  run_as(uint16_t());
+  visit_word(plain.dtype, run_as);
 }
 
 struct IndexSelect : Kernel<ops::IndexSelect> {

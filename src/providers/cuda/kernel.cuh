@@ -24,6 +24,15 @@ void visit_float_type(DType dtype, const Visitor& visitor) {
   dtype == DType::kFloat32 ? visitor(float()) : visit_half_type(dtype, visitor);
 }
 
+/// Calls `visitor` with an unsigned integer of the dtype's size.
+template <class Visitor>
+void visit_word(DType dtype, const Visitor& visitor) {
+  if (size_of(dtype) == sizeof(uint64_t)) return visitor(uint64_t());
+  if (size_of(dtype) == sizeof(uint32_t)) return visitor(uint32_t());
+  if (size_of(dtype) == sizeof(uint16_t)) return visitor(uint16_t());
+  visitor(uint8_t());
+}
+
 /// Neighbouring elements that move in one instruction.
 template <class T, int kWidth>
 struct alignas(sizeof(T) * kWidth) Pack {
@@ -152,6 +161,38 @@ struct Rows {
 
   T* data;
   IndexMap map;
+};
+
+/// The elements of a tensor of any strides, in row-major order.
+template <class T>
+struct Elements {
+  explicit Elements(const Tensor& tensor) : data(tensor.data<T>()), map(tensor.element_map()) {}
+  __device__ T& operator[](int64_t position) const { return data[map(position)]; }
+
+  T* data;
+  IndexMap map;
+};
+
+/// Likewise for integers of four or eight bytes.
+struct Index {
+  explicit Index(const Tensor& tensor)
+      : data(tensor.data()), map(tensor.element_map()), is_wide(tensor.dtype == DType::kInt64) {}
+
+  __device__ int64_t operator[](int64_t i) const {
+    return is_wide ? static_cast<const int64_t*>(data)[map(i)] : static_cast<const int32_t*>(data)[map(i)];
+  }
+
+  __device__ void set(int64_t i, int64_t value) const {
+    if (is_wide) {
+      static_cast<int64_t*>(data)[map(i)] = value;
+    } else {
+      static_cast<int32_t*>(data)[map(i)] = static_cast<int32_t>(value);
+    }
+  }
+
+  void* data;
+  IndexMap map;
+  bool is_wide;
 };
 
 }  // namespace tenon::cuda
