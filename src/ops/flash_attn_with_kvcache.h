@@ -8,7 +8,9 @@ namespace tenon::ops {
 /// q, out: [B, Sq, H, D]. Caches: [Bc, Sc, Hk, D], or [blocks, page, Hk, D] with block_table [B, pages].
 /// cache_seqlens: int32 [B], or none for the whole cache. softmax_lse: float32 [B, H, Sq].
 /// num_splits only divides the work: 0 is automatic, and 1 keeps a sequence's keys together.
-/// Appending k and v, with or without rotary, is refused.
+/// k, v [B, Sn, Hk, D] are first written to the caches from row n = cache_seqlens[b] on, which is not updated.
+/// With rotary_cos and rotary_sin [positions, rot / 2], new key t is stored rotated at n + t. Query i is rotated at
+/// n + i if causal or windowed, and otherwise at n; q itself is not changed. Kernels drop a row that has no room.
 struct FlashAttnWithKvcache {
   Tensor q;
   Tensor k_cache;
@@ -52,11 +54,15 @@ struct FlashAttnWithKvcache {
 
   Scoring scoring() const { return {q.shape[-1], softmax_scale, causal, window_size, softcap}; }
 
+  bool queries_advance() const { return causal || window_size[0] >= 0 || window_size[1] >= 0; }
+  int64_t capacity() const { return k_cache.shape[1] * (block_table ? block_table.shape[1] : 1); }
+
   AttentionProblem problem() const {
     AttentionProblem problem(q, k_cache, v_cache, out, block_table, alibi_slopes, scoring());
     problem.batch = static_cast<int>(q.shape[0]);
     problem.max_queries = problem.query_rows;
     problem.max_keys = problem.key_rows;
+    problem.appended_keys = k ? static_cast<int>(k.shape[1]) : 0;
     problem.cache_seqlens = cache_seqlens.data<int32_t>();
     problem.cache_batch_idx = cache_batch_idx.data<int32_t>();
     problem.cache_leftpad = cache_leftpad.data<int32_t>();
@@ -79,7 +85,7 @@ struct FlashAttnWithKvcache {
             "block_table combines with neither cache_batch_idx nor cache_leftpad");
     require(block_table || k_cache.shape[0] >= (cache_batch_idx ? 1 : batch),
             "k_cache {} has too few sequences for q {}", k_cache.shape, q.shape);
-    require(!k && !v && !rotary_cos && !rotary_sin, "k, v, rotary_cos and rotary_sin are not supported");
+    check_append();
     require(num_splits >= 0, "num_splits must not be negative, got {}", num_splits);
     Operand("out", out).has_rows_like(q, q.shape);
     require(return_softmax_lse == static_cast<bool>(softmax_lse), "softmax_lse goes with return_softmax_lse");
@@ -90,14 +96,20 @@ struct FlashAttnWithKvcache {
   }
 
   void reference() const {
-    const int64_t capacity = k_cache.shape[1] * (block_table ? block_table.shape[1] : 1);
+    for (int64_t b = 0; k && b < q.shape[0]; ++b) append(b);
+    std::vector<std::byte> rotated(rotary_cos ? q.bytes() : 0);
+    const Tensor queries = rotary_cos ? Tensor::contiguous(*q.device, rotated.data(), q.dtype, q.shape) : q;
     for (int64_t b = 0; b < q.shape[0]; ++b) {
       SequenceView sequence;
-      sequence.q = q.select(0, b);
+      sequence.q = queries.select(0, b);
+      for (int64_t i = 0; rotary_cos && i < q.shape[1]; ++i) {
+        copy_elements(sequence.q.select(0, i), q.select(0, b).select(0, i));
+        rotate(sequence.q.select(0, i), get_int(cache_seqlens, b) + (queries_advance() ? i : 0));
+      }
       sequence.out = out.select(0, b);
       if (softmax_lse) sequence.lse = softmax_lse.select(0, b);
       sequence.slopes = alibi_slopes.rank() == 2 ? alibi_slopes.row(b) : alibi_slopes;
-      const int64_t length = cache_seqlens ? get_int(cache_seqlens, b) : capacity;
+      const int64_t length = cache_seqlens ? get_int(cache_seqlens, b) + (k ? k.shape[1] : 0) : capacity();
       for (int64_t j = cache_leftpad ? get_int(cache_leftpad, b) : 0; j < length; ++j) {
         sequence.keys.push_back(cache_row(k_cache, b, j));
         sequence.values.push_back(cache_row(v_cache, b, j));
@@ -107,6 +119,49 @@ struct FlashAttnWithKvcache {
   }
 
  private:
+  void check_append() const {
+    require(!k == !v, "k and v come together");
+    require(!rotary_cos == !rotary_sin, "rotary_cos and rotary_sin come together");
+    require(k || !rotary_cos, "rotary_cos and rotary_sin need k and v");
+    if (!k) return;
+    require(static_cast<bool>(cache_seqlens), "k and v need cache_seqlens");
+    Operand("k", k).has_rank(4).has_rows_like(q, {q.shape[0], k.shape[1], k_cache.shape[2], q.shape[3]});
+    Operand("v", v).has_rows_like(q, k.shape);
+    require(k.shape[1] <= capacity(), "k {} does not fit a cache of {} rows", k.shape, capacity());
+    if (!rotary_cos) return;
+    Operand("rotary_cos", rotary_cos).has_rank(2).has_dtype(q.dtype).is_unit_last();
+    Operand("rotary_sin", rotary_sin).has_rows_like(q, rotary_cos.shape);
+    require(2 * rotary_cos.shape[1] <= q.shape[3], "rotary_cos {} rotates more than a head of {}", rotary_cos.shape,
+            q.shape[3]);
+    require(rotary_cos.shape[0] >= capacity(), "rotary_cos {} must cover the cache's {} rows", rotary_cos.shape,
+            capacity());
+  }
+
+  void append(int64_t b) const {
+    for (int64_t t = 0; t < k.shape[1]; ++t) {
+      const int64_t row = checked_index(kName, get_int(cache_seqlens, b) + t, capacity());
+      copy_elements(cache_row(k_cache, b, row), k.select(0, b).select(0, t));
+      copy_elements(cache_row(v_cache, b, row), v.select(0, b).select(0, t));
+      if (rotary_cos) rotate(cache_row(k_cache, b, row), row);
+    }
+  }
+
+  /// Rotates `heads` [H, D] in place.
+  void rotate(const Tensor& heads, int64_t position) const {
+    const std::vector<double> cos = get_all(rotary_cos.row(checked_index(kName, position, rotary_cos.shape[0])));
+    const std::vector<double> sin = get_all(rotary_sin.row(position));
+    const int64_t pairs = rotary_cos.shape[1];
+    for (int64_t head = 0; head < heads.shape[0]; ++head) {
+      const std::vector<double> x = get_all(heads.row(head));
+      for (int64_t i = 0; i < pairs; ++i) {
+        const int64_t first = rotary_interleaved ? 2 * i : i;
+        const int64_t second = first + (rotary_interleaved ? 1 : pairs);
+        set(heads.row(head), first, x[first] * cos[i] - x[second] * sin[i]);
+        set(heads.row(head), second, x[second] * cos[i] + x[first] * sin[i]);
+      }
+    }
+  }
+
   Tensor cache_row(const Tensor& cache, int64_t b, int64_t row) const {
     if (block_table) return paged_row(kName, cache, block_table, b, row);
     return cache.select(0, cache_batch_idx ? get_int(cache_batch_idx, b) : b).select(0, row);

@@ -1,6 +1,6 @@
 #include "core/thread_pool.h"
+#include "ops/cache_append.h"
 #include "ops/flash_attn_varlen_func.h"
-#include "ops/flash_attn_with_kvcache.h"
 #include "providers/cpu/providers.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -200,8 +200,16 @@ struct TiledAttention : Kernel<Op> {
   }
 };
 
+void append(const ops::CacheAppend& work, const Launch& /*launch*/) {
+  const int head_dim = work.problem.head_dim;
+  visit_float(work.problem.dtype, [&]<class T>(T) {
+    parallel_rows(work.num_heads(), head_dim, [&](int64_t head) { work.move_head<T>(head, 0, 1); });
+  });
+}
+
 void add_kernels(Registry& registry) {
-  registry.add_native<TiledAttention<ops::FlashAttnVarlenFunc>, TiledAttention<ops::FlashAttnWithKvcache>>(kDevice);
+  registry.add_native<TiledAttention<ops::FlashAttnVarlenFunc>,
+                      ops::AfterAppend<TiledAttention<ops::FlashAttnWithKvcache>, append>>(kDevice);
 }
 
 }  // namespace

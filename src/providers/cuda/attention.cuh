@@ -1,12 +1,17 @@
 #pragma once
 
+#include "ops/cache_append.h"
 #include "ops/flash_attn_varlen_func.h"
-#include "ops/flash_attn_with_kvcache.h"
 #include "providers/cuda/kernel.cuh"
 
 namespace tenon::cuda {
 
 using Problem = ops::AttentionProblem;
+
+void append_to_cache(const ops::CacheAppend& work, const Launch& launch);
+
+template <class Attention>
+using AfterAppend = ops::AfterAppend<Attention, append_to_cache>;
 
 /// Applies softcap and ALiBi to a scaled score.
 __device__ inline float adjust_score(const Problem& p, float score, float slope, int distance) {

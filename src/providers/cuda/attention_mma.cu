@@ -376,9 +376,8 @@ class SplitMmaAttention : public MmaAttention<ops::FlashAttnWithKvcache> {
 }  // namespace
 
 void add_attention_mma(Registry& registry) {
-  registry
-      .add_native<MmaAttention<ops::FlashAttnVarlenFunc>, SplitMmaAttention, MmaAttention<ops::FlashAttnWithKvcache>>(
-          kDevice);
+  registry.add_native<MmaAttention<ops::FlashAttnVarlenFunc>, AfterAppend<SplitMmaAttention>,
+                      AfterAppend<MmaAttention<ops::FlashAttnWithKvcache>>>(kDevice);
 }
 
 }  // namespace tenon::cuda

@@ -85,7 +85,8 @@ struct SimtAttention : Kernel<Op> {
 }  // namespace
 
 void add_attention_simt(Registry& registry) {
-  registry.add_native<SimtAttention<ops::FlashAttnVarlenFunc>, SimtAttention<ops::FlashAttnWithKvcache>>(kDevice);
+  registry.add_native<SimtAttention<ops::FlashAttnVarlenFunc>, AfterAppend<SimtAttention<ops::FlashAttnWithKvcache>>>(
+      kDevice);
 }
 
 }  // namespace tenon::cuda

@@ -135,10 +135,51 @@ ops::FlashAttnWithKvcache with_cache(Operands& o, const Setup& s) {
           .softmax_lse = s.lse ? o.dense_blank(kFloat32, {shape[0], s.heads, shape[1]}) : Tensor()};
 }
 
+/// `s.keys` counts the rows before the new ones, whose places in the cache start as NaN.
+ops::FlashAttnWithKvcache appending(Operands& o, const Setup& s, int64_t new_rows, int64_t pairs) {
+  ops::FlashAttnWithKvcache op = with_cache(o, s);
+  op.k = o.normal({std::ssize(s.keys), new_rows, s.kv_heads, s.head_dim});
+  op.v = o.normal(op.k.shape);
+  if (pairs == 0) return op;
+  op.rotary_cos = o.normal({op.capacity() + 2, pairs}, 0.7);
+  op.rotary_sin = o.normal(op.rotary_cos.shape, 0.7);
+  return op;
+}
+
+void add_appending(std::vector<Case>& cases) {
+  for (const Setup& setup : std::vector<Setup>{
+           {.name = "across pages", .keys = {15, 0, 64}, .queries = {3}, .page = 16, .lse = true},
+           {.name = "in splits", .keys = {200, 3}, .queries = {1}, .head_dim = 128, .page = 32, .splits = 3},
+           {.name = "not causal", .keys = {20, 7}, .queries = {3}, .head_dim = 32, .causal = false},
+           {.name = "windowed", .keys = {40}, .queries = {2}, .head_dim = 21, .causal = false, .window = {9, -1}}}) {
+    for (const int64_t pairs : {int64_t{0}, int64_t{8}, setup.head_dim / 2}) {
+      cases.push_back({text("appending {}, {} pairs", setup.name, pairs),
+                       [=](Operands& o) {
+                         ops::FlashAttnWithKvcache op =
+                             appending(o, setup, static_cast<int64_t>(setup.queries[0]), pairs);
+                         op.rotary_interleaved = pairs == 8;
+                         return op;
+                       },
+                       kAllowance});
+    }
+  }
+  for (const int64_t new_rows : {0, 3}) {
+    cases.push_back({text("appending {} to chosen caches, padded on the left", new_rows),
+                     [=](Operands& o) {
+                       ops::FlashAttnWithKvcache op = appending(o, {.keys = {30, 30}, .queries = {2}}, new_rows, 16);
+                       op.cache_batch_idx = o.list(kInt32, {1, 0});
+                       op.cache_leftpad = o.list(kInt32, {7, 0});
+                       return op;
+                     },
+                     kAllowance});
+  }
+}
+
 }  // namespace
 
 std::vector<Case> attention_cases() {
   std::vector<Case> cases;
+  add_appending(cases);
   for (const Setup& setup : setups()) {
     cases.push_back({setup.name, [=](Operands& o) { return varlen(o, setup); }, kAllowance});
     cases.push_back({setup.name, [=](Operands& o) { return with_cache(o, setup); }, kAllowance});
