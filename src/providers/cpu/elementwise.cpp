@@ -72,9 +72,7 @@ struct SiluAndMul : Kernel<ops::SiluAndMul> {
     const int64_t size = args.out.shape[-1];
     for_each_row(args.out, args.input, [&]<class T>(T* out, const T* input) HWY_ATTR {
       for_each_vector(size, [&](int64_t i, int64_t n) HWY_ATTR {
-        const Vec gate = load(input + i, n);
-        const Vec silu = hn::Div(gate, hn::Add(splat(1), exp(hn::Neg(gate))));
-        store(out + i, hn::Mul(round_to<T>(silu), load(input + size + i, n)), n);
+        store(out + i, silu_times<T>(load(input + i, n), load(input + size + i, n)), n);
       });
     });
   }

@@ -15,7 +15,7 @@ namespace {
 
 // The input is widened to float32 once. A task then takes 64 columns, whose weights stay in L2 while the rows stream
 // past them. So every weight is read from memory once for each block of rows.
-constexpr int64_t kTaskColumns = kTilePanels * kPanelRows;
+constexpr int64_t kTaskColumns = kTileColumns;
 constexpr int64_t kTaskRows = 96 * kTileRows;
 
 class PanelLinear : public Kernel<ops::Linear> {
@@ -25,9 +25,8 @@ class PanelLinear : public Kernel<ops::Linear> {
 
   static Refusal supports(const Op& args) { return args.is_unit_last() ? Refusal() : "needs last strides of 1"; }
 
-  // The padding keeps the rows of a tile out of one another's cache sets.
   explicit PanelLinear(const Op& args)
-      : input_stride_(round_up(args.input.shape[-1], 32) + 16),
+      : input_stride_(left_stride_for(args.input.shape[-1])),
         input_bytes_(args.input.num_rows() * input_stride_ * size_of(DType::kFloat32)),
         scratch_bytes_(args.weight.packing != nullptr ? 0 : kTaskColumns * input_stride_ * size_of(args.weight.dtype)) {
     workspace_bytes = input_bytes_ + scratch_bytes_ * thread_count();
@@ -77,9 +76,7 @@ class PanelLinear : public Kernel<ops::Linear> {
   static const T* panels_of(const Tensor& weight, int64_t first_row, int64_t rows, T* scratch) {
     const int64_t elements = panel_elements<T>(weight.shape[1]);
     if (weight.packing != nullptr) return weight.data<T>() + first_row / kPanelRows * elements;
-    for (int64_t row = 0; row < rows; row += kPanelRows) {
-      pack_panel(scratch + row / kPanelRows * elements, weight, first_row + row);
-    }
+    pack_panels(scratch, weight, first_row, rows);
     return scratch;
   }
 

@@ -27,5 +27,8 @@ void tenon_register(tenon::Registry& registry) {
   using namespace tenon::cpu;
   hwy::DisableTargets(targets_above(tenon::kernel_tier()));
   registry.add(tenon::host_device());
-  for (const auto add : {add_attention, add_elementwise, add_gather, add_linear, add_sampling}) add(registry);
+  for (const auto add : {add_attention, add_elementwise, add_fused_experts, add_gather, add_gemm, add_linear,
+                         add_sampling, add_top_k_top_p, add_topk_softmax}) {
+    add(registry);
+  }
 }

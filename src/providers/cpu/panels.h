@@ -58,13 +58,28 @@ void pack_panel(T* panel, const T* const* rows, int64_t count, int64_t columns) 
   }
 }
 
-/// Packs the panel of `matrix`, whose last stride is 1, that starts at `first_row`.
+/// Packs the panel of `matrix` that starts at `first_row`.
 template <class T>
 void pack_panel(T* panel, const Tensor& matrix, int64_t first_row) {
   const T* rows[kPanelRows] = {};
   const int64_t count = std::min(kPanelRows, matrix.shape[0] - first_row);
   for (int64_t row = 0; row < count; ++row) rows[row] = matrix.data<T>() + (first_row + row) * matrix.strides[0];
-  pack_panel(panel, rows, count, matrix.shape[1]);
+  const int64_t columns = matrix.shape[1];
+  if (matrix.is_unit_last()) return pack_panel(panel, rows, count, columns);
+  const int64_t step = matrix.strides[1];
+  for (int64_t column = 0; column < round_up(columns, kGroup<T>); ++column) {
+    for (int64_t row = 0; row < kPanelRows; ++row) {
+      panel[index_in_panel<T>(row, column)] = row < count && column < columns ? rows[row][column * step] : T{};
+    }
+  }
+}
+
+/// Packs the panels that cover `rows` rows of `matrix`, one after another.
+template <class T>
+void pack_panels(T* panels, const Tensor& matrix, int64_t first_row, int64_t rows) {
+  for (int64_t row = 0; row < rows; row += kPanelRows) {
+    pack_panel(panels + row / kPanelRows * panel_elements<T>(matrix.shape[1]), matrix, first_row + row);
+  }
 }
 
 const Packing& panel_packing();

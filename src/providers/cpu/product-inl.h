@@ -18,6 +18,7 @@ namespace tenon::cpu::HWY_NAMESPACE {
 // AVX-512 has room for twice the sums. Fewer rows take more panels, to keep the multiply-add units busy.
 constexpr int kTileRows = 6;
 constexpr int kTilePanels = 4;
+constexpr int64_t kTileColumns = kTilePanels * kPanelRows;
 constexpr int kVectorsPerPanel = kPanelRows / kLanes;
 constexpr int kSumRegisters = kLanes == 16 ? 24 : 12;
 
@@ -26,6 +27,9 @@ constexpr int panels_per_tile(int rows) {
   while (panels > 1 && rows * panels * kVectorsPerPanel > kSumRegisters) panels /= 2;
   return panels;
 }
+
+/// The padding keeps the rows of a tile out of one another's cache sets, and has room to complete an odd last pair.
+constexpr int64_t left_stride_for(int64_t depth) { return round_up(depth, 32) + 16; }
 
 /// out[row][16 * panel + i] (+)= sum over k of left[row][k] * panels[panel][i][k]
 template <class T>
@@ -114,6 +118,21 @@ HWY_INLINE void multiply(Product<T> p, int64_t rows, int64_t panels) {
     p.panels += done * p.panel_stride;
     p.out += done * kPanelRows;
     panels -= done;
+  }
+}
+
+/// Multiplies any number of rows by at most kTilePanels adjoining panels, and calls `finish(row, sums)` for each.
+template <class T, class Finish>
+HWY_INLINE void multiply_rows(const float* left, int64_t rows, int64_t depth, const T* panels, int64_t num_panels,
+                              const Finish& finish) {
+  const int64_t stride = left_stride_for(depth);
+  HWY_ALIGN float sums[kTileRows][kTileColumns];
+  for (int64_t row = 0; row < rows; row += kTileRows) {
+    const int64_t height = std::min<int64_t>(kTileRows, rows - row);
+    multiply(Product<T>{left + row * stride, stride, panels, panel_elements<T>(depth), round_up(depth, kGroup<T>),
+                        sums[0], kTileColumns, /*accumulate=*/false},
+             height, num_panels);
+    for (int64_t i = 0; i < height; ++i) finish(row + i, sums[i]);
   }
 }
 

@@ -129,6 +129,12 @@ HWY_INLINE Vec exp(Vec value) {
   return hn::IfThenElse(hn::IsNaN(value), value, hn::Exp(kFloats, hn::Min(value, splat(104))));
 }
 
+/// The arithmetic of silu_and_mul, before its last rounding.
+template <class T>
+HWY_INLINE Vec silu_times(Vec gate, Vec up) {
+  return hn::Mul(round_to<T>(hn::Div(gate, hn::Add(splat(1), exp(hn::Neg(gate))))), up);
+}
+
 }  // namespace tenon::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -7,13 +7,14 @@ void tenon_register(tenon::Registry& registry) {
   const bool tensor_cores = traits().has_tensor_cores && tenon::kernel_tier() != tenon::KernelTier::kPortable;
   registry.add(cuda_device());
   // The first kernel that supports a call runs it, so the general ones come last.
+  add_gemm_cublaslt(registry);
   add_linear_cublaslt(registry);
   if (tensor_cores) {
     add_linear_mma(registry);
     add_attention_mma(registry);
   }
-  for (const auto add :
-       {add_linear_simt, add_attention_simt, add_elementwise, add_gather, add_norm, add_rope_cache, add_sampling}) {
+  for (const auto add : {add_linear_simt, add_attention_simt, add_elementwise, add_fused_experts, add_gather,
+                         add_gemm_simt, add_norm, add_rope_cache, add_sampling, add_top_k_top_p, add_topk_softmax}) {
     add(registry);
   }
 }

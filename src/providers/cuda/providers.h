@@ -10,12 +10,17 @@ constexpr std::string_view kDevice = "cuda";
 void add_attention_mma(Registry& registry);
 void add_attention_simt(Registry& registry);
 void add_elementwise(Registry& registry);
+void add_fused_experts(Registry& registry);
 void add_gather(Registry& registry);
+void add_gemm_cublaslt(Registry& registry);
+void add_gemm_simt(Registry& registry);
 void add_linear_cublaslt(Registry& registry);
 void add_linear_mma(Registry& registry);
 void add_linear_simt(Registry& registry);
 void add_norm(Registry& registry);
 void add_rope_cache(Registry& registry);
 void add_sampling(Registry& registry);
+void add_top_k_top_p(Registry& registry);
+void add_topk_softmax(Registry& registry);
 
 }  // namespace tenon::cuda

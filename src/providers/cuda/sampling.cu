@@ -1,22 +1,12 @@
 #include "ops/argmax.h"
 #include "ops/compute_topk_logprobs.h"
-#include "providers/cuda/kernel.cuh"
+#include "providers/cuda/order.cuh"
 
-// A block searches one row. A value and its index make one integer key, so that the maximum of the keys is the first
-// greatest value, whatever the order of the reduction.
+// A block searches one row.
 namespace tenon::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
-using Key = unsigned long long;  // NOLINT(*-runtime-int): the type that CUDA's max and shuffles take.
-
-__device__ Key key_of(float value, uint32_t index) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);  // The sum makes -0 equal to +0.
-  const uint32_t order = isnan(value) ? UINT32_MAX : ((bits >> 31) != 0 ? ~bits : bits | 0x80000000);
-  return Key{order} << 32 | ~index;
-}
-
-__device__ uint32_t index_of(Key key) { return ~static_cast<uint32_t>(key); }
 
 template <class P, class T = typename P::Element>
 __global__ void __launch_bounds__(kThreads)

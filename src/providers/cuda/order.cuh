@@ -1,0 +1,19 @@
+#pragma once
+
+#include "providers/cuda/kernel.cuh"
+
+// A value and its index make one integer key, so that the maximum of the keys is the first greatest value, whatever
+// the order of the reduction. NaN is greatest.
+namespace tenon::cuda {
+
+using Key = unsigned long long;  // NOLINT(*-runtime-int): the type that CUDA's max and shuffles take.
+
+__device__ inline Key key_of(float value, uint32_t index) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);  // The sum makes -0 equal to +0.
+  const uint32_t order = isnan(value) ? UINT32_MAX : ((bits >> 31) != 0 ? ~bits : bits | 0x80000000);
+  return Key{order} << 32 | ~index;
+}
+
+__device__ inline uint32_t index_of(Key key) { return ~static_cast<uint32_t>(key); }
+
+}  // namespace tenon::cuda

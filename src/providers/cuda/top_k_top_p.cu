@@ -1,0 +1,118 @@
+#include "ops/token_search.h"
+#include "providers/cuda/kernel.cuh"
+
+// A block makes one draw. It reads its row again for every digit of a search, and keeps nothing but sums.
+namespace tenon::cuda {
+namespace {
+
+using ops::Measure;
+using ops::TokenSearch;
+using Total = unsigned long long;  // NOLINT(*-runtime-int): the type that CUDA's atomics and shuffles take.
+
+constexpr int kThreads = 512;
+// Few enough that a thread sums in registers. Most tokens share their first digits, so atomics would all collide.
+constexpr int kDigitBits = 4;
+constexpr int kDigits = 1 << kDigitBits;
+
+/// One row of logits, as TokenSearch asks about it. Every thread of the block asks, and gets the same answer.
+template <class T>
+struct Row {
+  __device__ float logit(int token) const { return TokenSearch::cleaned(static_cast<float>(logits[token])); }
+
+  __device__ uint64_t mass_from(uint64_t key) const {
+    Total sum = 0;
+#pragma unroll 4
+    for (auto token = static_cast<int>(threadIdx.x); token < search.size(); token += kThreads) {
+      const float x = logit(token);
+      if (search.key_of(x, token) >= key) sum += TokenSearch::mass_of(x, largest);
+    }
+    return block_reduce(sum, Sum());
+  }
+
+  __device__ uint64_t first_reaching(uint64_t target, Measure measure) const {
+    __shared__ Total of_block[kDigits];
+    uint64_t prefix = 0;
+    for (int shift = round_up(search.key_bits(), kDigitBits) - kDigitBits; shift >= 0; shift -= kDigitBits) {
+      Total sums[kDigits] = {};
+#pragma unroll 4
+      for (auto token = static_cast<int>(threadIdx.x); token < search.size(); token += kThreads) {
+        const float x = logit(token);
+        const uint64_t leading = search.key_of(x, token) >> shift;
+        if (leading / kDigits != prefix) continue;
+        const uint64_t amount = measure == Measure::kMass ? TokenSearch::mass_of(x, largest) : 1;
+#pragma unroll
+        for (int digit = 0; digit < kDigits; ++digit)
+          sums[digit] += static_cast<int>(leading % kDigits) == digit ? amount : 0;
+      }
+      __syncthreads();  // The digit before may still be being picked.
+      if (threadIdx.x < kDigits) of_block[threadIdx.x] = 0;
+      __syncthreads();
+#pragma unroll
+      for (int digit = 0; digit < kDigits; ++digit) {
+        const Total sum = warp_reduce(sums[digit], Sum());
+        if (threadIdx.x % kWarpSize == 0 && sum != 0) atomicAdd(&of_block[digit], sum);
+      }
+      __syncthreads();
+      prefix = prefix * kDigits + TokenSearch::pick_digit(of_block, kDigits, target);
+    }
+    return prefix;
+  }
+
+  TokenSearch search;
+  const T* logits;
+  float largest;
+};
+
+struct Draws {
+  Index top_k;
+  Elements<float> top_p;
+  Index indices;
+  Index out;
+  int64_t rows;
+  int64_t seed;
+  int64_t offset;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) top_k_top_p_kernel(Rows<T> logits, TokenSearch search, Draws draws) {
+  await_earlier_kernels();
+  const int64_t i = blockIdx.x;
+  const int64_t chosen = draws.indices.data != nullptr ? draws.indices[i] : i;
+  if (chosen < 0 || chosen >= draws.rows) return;
+  Row<T> row{search, logits[chosen], -INFINITY};
+  for (auto token = static_cast<int>(threadIdx.x); token < search.size(); token += kThreads) {
+    row.largest = fmaxf(row.largest, row.logit(token));
+  }
+  row.largest = block_reduce(row.largest, Max());
+  const int token = search.draw(row, draws.top_k[i], draws.top_p[i], uniform(draws.seed, draws.offset, i));
+  if (threadIdx.x == 0) draws.out.set(i, token);
+}
+
+struct TopKTopP : Kernel<ops::TopKTopPSamplingFromLogits> {
+  static constexpr std::string_view kName = "top_k_top_p_kernel";
+
+  static Refusal supports(const Op& args) {
+    return args.check_nan ? "cannot report a NaN for check_nan without waiting" : TokenSearch::supports(args);
+  }
+
+  static void run(const Op& args, const Launch& launch) {
+    const Draws draws{Index(args.top_k.broadcast_to(args.out.shape)),
+                      Elements<float>(args.top_p.broadcast_to(args.out.shape)),
+                      Index(args.indices),
+                      Index(args.out),
+                      args.logits.shape[0],
+                      args.seed,
+                      args.offset};
+    visit_float_type(args.logits.dtype, [&](auto element) {
+      using T = decltype(element);
+      launch_kernel(top_k_top_p_kernel<T>, {static_cast<unsigned>(args.out.numel()), kThreads}, launch,
+                    Rows<T>(args.logits), TokenSearch(args), draws);
+    });
+  }
+};
+
+}  // namespace
+
+void add_top_k_top_p(Registry& registry) { registry.add_native<TopKTopP>(kDevice); }
+
+}  // namespace tenon::cuda
