@@ -5,6 +5,7 @@
 #include "ops/fused/add_norm_linear.h"
 #include "ops/fused/qk_norm_rope_cache.h"
 #include "ops/index_select.h"
+#include "ops/top_k_top_p_sampling_from_logits.h"
 
 namespace tenon::conformance {
 namespace {
@@ -28,6 +29,28 @@ void add_add(Cases& cases) {
                          return add;
                        }});
     }
+  }
+}
+
+void add_other_dtypes(Cases& cases) {
+  for (const DType dtype : {kUInt8, kBool, kUInt32, kInt8, kInt16, kFloat64}) {
+    for (const int64_t width : {5, 32}) {
+      cases.push_back({text("rows of {} {}", width, dtype),
+                       [=](Operands& o) {
+                         const Tensor input = o.blank(dtype, {4, width});
+                         std::vector<double> values = o.shuffled(input.numel());
+                         for (double& value : values) value = std::fmod(value, 3) * value;
+                         set_all(input, values);
+                         return ops::IndexSelect{input, 0, o.list(kInt32, {3, 0, 3}),
+                                                 o.filled(o.blank(dtype, {3, width}))};
+                       },
+                       kExact});
+    }
+    if (dtype == kBool) continue;
+    cases.push_back({text("{}", dtype), [=](Operands& o) {
+                       return ops::Add{o.filled(o.blank(dtype, {3, 5}), 100), o.filled(o.blank(dtype, {5}), 100), -3,
+                                       o.blank(dtype, {3, 5})};
+                     }});
   }
 }
 
@@ -114,6 +137,45 @@ void add_sampling(Cases& cases) {
                        [=](Operands& o) { return argmax(o, {o.normal({5, 9, 8}), dim, keepdim}); }});
     }
   }
+}
+
+void add_draws(Cases& cases) {
+  using Op = ops::TopKTopPSamplingFromLogits;
+  for (const char* order : {"top_k_first", "joint"}) {
+    for (const int64_t size : {1, 13, 1024, 5000}) {
+      cases.push_back({text("{}, rows of {}", order, size), [=](Operands& o) {
+                         return Op{.logits = awkward_logits(o, size),
+                                   .top_k = o.list(kInt32, {1, 3, 4, 0, 50, -1, 1e6, 7}),
+                                   .top_p = o.list(kFloat32, {1, 0.5, 0.25, 0.9, 0, 0.8, 1, 1e-6}),
+                                   .filter_apply_order = order,
+                                   .seed = size,
+                                   .out = o.blank(kInt32, {8})};
+                       }});
+    }
+    for (const DType index : {kInt32, kInt64}) {
+      cases.push_back({text("{}, many draws among ties, by {}", order, index), [=](Operands& o) {
+                         const Tensor logits = o.normal({3, 70});
+                         for (int64_t i = 0; i < logits.numel(); ++i)
+                           set(logits, i, std::round(2 * get(logits, i)) / 2);
+                         std::vector<double> rows = o.shuffled(60);
+                         for (double& row : rows) row = std::fmod(row, 3);
+                         return Op{.logits = logits,
+                                   .top_k = o.list(index, {20}).broadcast_to({60}),
+                                   .top_p = o.list(kFloat32, {index == kInt32 ? 0.6 : 0.95}).view({}),
+                                   .indices = o.list(index, rows),
+                                   .filter_apply_order = order,
+                                   .seed = -5,
+                                   .offset = 1LL << 40,
+                                   .out = o.blank(index, {60, 2}).select(1, 0)};
+                       }});
+    }
+  }
+  cases.push_back({"no rows", [](Operands& o) {
+                     return Op{.logits = o.normal({0, 8}),
+                               .top_k = o.list(kInt32, {2}),
+                               .top_p = o.list(kFloat32, {0.5}),
+                               .out = o.blank(kInt32, {0})};
+                   }});
 }
 
 void add_linear(Cases& cases) {
@@ -236,7 +298,9 @@ void add_rotary(Cases& cases) {
 
 std::vector<Case> dense_cases() {
   Cases cases;
-  for (const auto add : {add_add, add_copies, add_sampling, add_linear, add_rows, add_rotary}) add(cases);
+  for (const auto add :
+       {add_add, add_other_dtypes, add_copies, add_sampling, add_draws, add_linear, add_rows, add_rotary})
+    add(cases);
   return cases;
 }
 

@@ -55,5 +55,7 @@ struct Case {
 /// Each runs in every float dtype and every spacing.
 std::vector<Case> attention_cases();
 std::vector<Case> dense_cases();
+std::vector<Case> expert_cases();
+std::vector<Case> gemm_cases();
 
 }  // namespace tenon::conformance

@@ -10,6 +10,7 @@ namespace {
 double precision_of(DType dtype) {
   if (dtype == DType::kBFloat16) return 0x1p-7;
   if (dtype == DType::kFloat16) return 0x1p-10;
+  if (dtype == DType::kFloat64) return 0x1p-52;
   return dtype == DType::kFloat32 ? 1e-5 : 0;
 }
 
