@@ -5,8 +5,9 @@
 namespace tenon::ops {
 
 /// torch.nn.functional.embedding: out[..., :] = weight[input[...]]. Any strides.
-/// max_norm is refused, and the other options only affect
-/// gradients. An id outside the table is an error on the CPU. A GPU leaves that row of out unwritten.
+/// max_norm first WRITES weight: each used row whose norm exceeds it is scaled once by max_norm / (norm + 1e-7).
+/// The other options only affect gradients.
+/// An id outside the table is an error on the CPU. A GPU leaves that row of out unwritten.
 struct Embedding {
   Tensor input;
   Tensor weight;
@@ -27,6 +28,35 @@ struct Embedding {
                       field::attribute("sparse", &Embedding::sparse), field::output("out", &Embedding::out));
   }
 
+  /// The arithmetic of max_norm. A row's total starts at 0.
+  struct NormLimit {
+    TENON_HOST_DEVICE double term(double x) const { return type == INFINITY ? fabs(x) : pow(fabs(x), type); }
+    /// Combines terms or totals, and keeps a NaN.
+    TENON_HOST_DEVICE double operator()(double a, double b) const {
+      if (type != INFINITY) return a + b;
+      return a > b || std::isnan(a) ? a : b;
+    }
+    TENON_HOST_DEVICE double scale(double total) const {
+      const double norm = type == INFINITY ? total : pow(total, 1 / type);
+      return norm > most ? most / (norm + 1e-7) : 1;
+    }
+
+    double most;
+    double type;
+  };
+
+  NormLimit norm_limit() const { return {max_norm.value_or(INFINITY), norm_type}; }
+
+  /// Only for host tensors.
+  void limit_row(int64_t id) const {
+    const NormLimit limit = norm_limit();
+    const Tensor row = weight.row(id);
+    double total = 0;
+    for (int64_t i = 0; i < row.numel(); ++i) total = limit(total, limit.term(get(row, i)));
+    const double scale = limit.scale(total);
+    for (int64_t i = 0; scale != 1 && i < row.numel(); ++i) set(row, i, get(row, i) * scale);
+  }
+
   void check() const {
     Operand("input", input).has_index_dtype();
     Operand("weight", weight).has_float_dtype().has_rank(2);
@@ -34,10 +64,19 @@ struct Embedding {
     const int64_t rows = weight.shape[0];
     require(!padding_idx || (*padding_idx >= -rows && *padding_idx < rows), "padding_idx must lie in [{}, {}), got {}",
             -rows, rows, padding_idx.value_or(0));
-    require(!max_norm, "max_norm is not supported");
+    require(!max_norm || norm_type > 0, "norm_type must be positive, got {}", norm_type);
+    const auto repeats = [&](int axis) { return weight.shape[axis] > 1 && weight.strides[axis] == 0; };
+    require(!max_norm || (!weight.immutable && weight.packing == nullptr && !repeats(0) && !repeats(1)),
+            "max_norm writes weight, so that cannot be immutable, packed or broadcast");
   }
 
   void reference() const {
+    std::vector<bool> limited(max_norm ? weight.shape[0] : 0);
+    for (int64_t i = 0; max_norm && i < input.numel(); ++i) {
+      const int64_t id = checked_index(kName, get_int(input, i), weight.shape[0]);
+      if (!limited[id]) limit_row(id);
+      limited[id] = true;
+    }
     for (int64_t i = 0; i < input.numel(); ++i) {
       copy_elements(out.row(i), weight.row(checked_index(kName, get_int(input, i), weight.shape[0])));
     }

@@ -1,4 +1,5 @@
 #include "ops/add.h"
+#include "ops/embedding.h"
 #include "ops/flash_attn_with_kvcache.h"
 #include "ops/fused_experts.h"
 #include "ops/gemm.h"
@@ -47,6 +48,23 @@ TEST_P(KnownAnswers, Add) {
   EXPECT_EQ(download(bytes), (Values{144, 6}));
   const Tensor flags = zeros(kBool, {2});
   EXPECT_TRUE(mentions(refusal_of(ops::Add{flags, flags, 1, flags}), {"add: input", "bool"}));
+}
+
+TEST_P(KnownAnswers, MaxNormScalesTheUsedRowsOfTheTable) {
+  for (const DType dtype : {kFloat32, kFloat16, kBFloat16}) {
+    for (const auto& [norm_type, norm] : {std::pair<double, double>{1, 7}, {2, 5}, {INFINITY, 4}}) {
+      ops::Embedding op{.input = upload(kInt32, {3}, {0, 1, 0}),
+                        .weight = upload(dtype, {3, 2}, {3, -4, 0.25, 0.5, 6, 8}),
+                        .max_norm = norm / 2,
+                        .norm_type = norm_type,
+                        .out = zeros(dtype, {3, 2})};
+      run(op);
+      expect_near(op.weight, {1.5, -2, 0.25, 0.5, 6, 8});
+      expect_near(op.out, {1.5, -2, 0.25, 0.5, 1.5, -2});
+      op.weight.immutable = true;
+      EXPECT_TRUE(mentions(refusal_of(op), {"max_norm writes weight"}));
+    }
+  }
 }
 
 TEST_P(KnownAnswers, Gemm) {

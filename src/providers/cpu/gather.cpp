@@ -53,7 +53,23 @@ struct Embedding : Kernel<ops::Embedding> {
   /// So that a tied embedding can share the packed LM head.
   static const Packing* packing() { return &panel_packing(); }
 
-  static void run(const Op& args, const Launch& /*launch*/) {
+  explicit Embedding(const Op& args) {
+    workspace_bytes = args.max_norm ? args.weight.shape[0] * size_of(DType::kInt64) : 0;
+  }
+
+  /// Of the inputs that name a row, the one left in `owners` scales it.
+  static void limit_norms(const Op& args, int64_t* owners) {
+    for (int64_t i = 0; i < args.input.numel(); ++i) {
+      owners[checked_index(Op::kName, get_int(args.input, i), args.weight.shape[0])] = i;
+    }
+    parallel_rows(args.input.numel(), args.weight.shape[1], [&](int64_t i) {
+      const int64_t row = get_int(args.input, i);
+      if (owners[row] == i) args.limit_row(row);
+    });
+  }
+
+  static void run(const Op& args, const Launch& launch) {
+    if (args.max_norm) limit_norms(args, reinterpret_cast<int64_t*>(launch.workspace));
     const Tensor& table = args.weight;
     parallel_rows(args.input.numel(), table.shape[1], [&](int64_t i) {
       const int64_t row = checked_index(Op::kName, get_int(args.input, i), table.shape[0]);

@@ -71,10 +71,51 @@ struct IndexSelect : Kernel<ops::IndexSelect> {
   }
 };
 
+/// Of the inputs that name a row, whichever is left in `owners` will scale it.
+__global__ void claim_rows_kernel(int64_t* owners, Index ids, int64_t count, int64_t rows) {
+  await_earlier_kernels();
+  const int64_t i = thread_in_grid();
+  if (i < count && ids[i] >= 0 && ids[i] < rows) owners[ids[i]] = i;
+}
+
+template <class T>
+__global__ void limit_norms_kernel(Elements<T> table, const int64_t* owners, Index ids, int64_t rows, int64_t size,
+                                   ops::Embedding::NormLimit limit) {
+  await_earlier_kernels();
+  const int64_t row = ids[blockIdx.x];
+  if (row < 0 || row >= rows || owners[row] != blockIdx.x) return;
+  double total = 0;
+  for (int64_t i = row * size + threadIdx.x; i < (row + 1) * size; i += blockDim.x) {
+    total = limit(total, limit.term(static_cast<float>(table[i])));
+  }
+  const double scale = limit.scale(block_reduce(total, limit));
+  for (int64_t i = row * size + threadIdx.x; scale != 1 && i < (row + 1) * size; i += blockDim.x) {
+    table[i] = static_cast<T>(static_cast<float>(static_cast<float>(table[i]) * scale));
+  }
+}
+
 struct Embedding : Kernel<ops::Embedding> {
   static constexpr std::string_view kName = "indexed_copy_kernel";
 
+  explicit Embedding(const Op& args) {
+    workspace_bytes = args.max_norm ? args.weight.shape[0] * size_of(DType::kInt64) : 0;
+  }
+
+  static void limit_norms(const Op& args, const Launch& launch) {
+    constexpr int kThreads = 128;
+    auto* const owners = reinterpret_cast<int64_t*>(launch.workspace);
+    const int64_t count = args.input.numel();
+    launch_kernel(claim_rows_kernel, Grid::covering(count), launch, owners, Index(args.input), count,
+                  args.weight.shape[0]);
+    visit_float_type(args.weight.dtype, [&](auto element) {
+      using T = decltype(element);
+      launch_kernel(limit_norms_kernel<T>, {static_cast<unsigned>(count), kThreads}, launch, Elements<T>(args.weight),
+                    owners, Index(args.input), args.weight.shape[0], args.weight.shape[1], args.norm_limit());
+    });
+  }
+
   static void run(const Op& args, const Launch& launch) {
+    if (args.max_norm) limit_norms(args, launch);
     copy_slices(args.out, args.weight, 1, args.input, Direction::kGather, launch);
   }
 };
