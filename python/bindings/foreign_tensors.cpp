@@ -15,6 +15,12 @@ struct DTypeCode {
 constexpr auto kDTypeCodes = std::to_array<DTypeCode>({{DType::kFloat32, kDLFloat},
                                                        {DType::kFloat16, kDLFloat},
                                                        {DType::kBFloat16, kDLBfloat},
+                                                       {DType::kFloat64, kDLFloat},
+                                                       {DType::kBool, kDLBool},
+                                                       {DType::kUInt8, kDLUInt},
+                                                       {DType::kUInt32, kDLUInt},
+                                                       {DType::kInt8, kDLInt},
+                                                       {DType::kInt16, kDLInt},
                                                        {DType::kInt32, kDLInt},
                                                        {DType::kInt64, kDLInt}});
 
@@ -109,8 +115,12 @@ Tensor ForeignTensors::borrow(nb::handle object, const FieldInfo& field) try {
   }
   const auto* managed = static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
   if (managed == nullptr) throw nb::python_error();
-  require(!field.is_written() || (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0, "is written, but is read-only");
-  return adopt(managed->dl_tensor);
+  const bool read_only = (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+  require(!read_only || !field.is_written(), "is written, but is read-only");
+  Tensor tensor = adopt(managed->dl_tensor);
+  // On a GPU, a kernel that is still running may be writing what its library lends as read-only.
+  tensor.immutable = read_only && tensor.device == &host_device();
+  return tensor;
 } catch (const InvalidInput& error) {
   refuse("{} {}", field.name, error.what());
 }

@@ -96,11 +96,13 @@ class PythonCall final : public Completion {
 
   static void fill(const Tensor& target, const Number& number) {
     int64_t whole = 0;
-    const bool is_whole = nb::try_cast(number.value, whole);
+    double real = 0;
+    const bool is_whole = is_integer(target.dtype);
+    require(is_whole ? nb::try_cast(number.value, whole) : nb::try_cast(number.value, real), "{} does not fit {}",
+            number.name, target.dtype);
     for (int64_t i = 0; i < target.numel(); ++i) {
-      is_float(target.dtype) ? set(target, i, nb::cast<double>(number.value)) : set_int(target, i, whole);
-      require(is_float(target.dtype) || (is_whole && get_int(target, i) == whole), "{} does not fit {}", number.name,
-              target.dtype);
+      is_whole ? set_int(target, i, whole) : set(target, i, real);
+      require(!is_whole || get_int(target, i) == whole, "{} does not fit {}", number.name, target.dtype);
     }
   }
 

@@ -40,6 +40,20 @@ inline void complete(ops::Linear& args, Completion& make) {
   make.result(args.out, args.input.dtype, args.input.shape.with(-1, args.weight.shape[0]));
 }
 
+inline void complete(ops::Gemm& args, Completion& make) { make.result(args.Y, args.A.dtype, args.out_shape()); }
+
+inline void complete(ops::FusedExperts& args, Completion& make) {
+  make.result(args.out, args.hidden_states.dtype, args.hidden_states.shape);
+}
+
+inline void complete(ops::TopKTopPSamplingFromLogits& args, Completion& make) {
+  Operand("logits", args.logits).has_rank(2);
+  make.number(args.top_k, DType::kInt64, {});
+  make.number(args.top_p, DType::kFloat32, {});
+  make.result(args.out, args.indices ? args.indices.dtype : DType::kInt32,
+              {args.indices ? args.indices.numel() : args.logits.shape[0]});
+}
+
 inline void complete(ops::ComputeTopkLogprobs& args, Completion& make) {
   Operand("logits", args.logits).has_rank(2);
   const Dims entries = {args.logits.shape[0], 1 + std::clamp<int64_t>(args.num_logprobs, 0, args.logits.shape[1])};

@@ -4,8 +4,10 @@ A tensor is any object that supports DLPack, and is used without a copy. Every f
 or slot of the only provider to try, and `stream`, the handle of the GPU stream to run on.
 """
 
+import secrets
 from typing import Any, TypeAlias
 
+from tenon._arguments import refuse_unsupported
 from tenon._native import ops as _ops
 
 _Tensor: TypeAlias = Any
@@ -70,6 +72,22 @@ def linear(
 ) -> _Tensor:
     """`torch.nn.functional.linear`."""
     return _ops.linear((input, weight, bias, None), provider, stream)[0]
+
+
+def gemm(
+    A: _Tensor,
+    B: _Tensor,
+    C: _Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> _Tensor:
+    """ONNX's `Gemm`, with an optional batch dimension."""
+    return _ops.gemm((A, B, C, alpha, beta, transA, transB, None), provider, stream)[0]
 
 
 def rms_norm(
@@ -137,6 +155,49 @@ def reshape_and_cache_flash(
     """vLLM's `reshape_and_cache_flash`. Writes the caches."""
     values = (key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
     _ops.reshape_and_cache_flash(values, provider, stream)
+
+
+def topk_softmax(
+    topk_weights: _Tensor,
+    topk_ids: _Tensor,
+    token_expert_indices: _Tensor,
+    gating_output: _Tensor,
+    renormalize: bool = False,
+    e_score_correction_bias: _Tensor | None = None,
+    is_padding: _Tensor | None = None,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> None:
+    """vLLM's `topk_softmax`. Writes its first three arguments."""
+    outputs = (topk_weights, topk_ids, token_expert_indices)
+    _ops.topk_softmax((*outputs, gating_output, renormalize, e_score_correction_bias, is_padding), provider, stream)
+
+
+def fused_experts(
+    hidden_states: _Tensor,
+    w1: _Tensor,
+    w2: _Tensor,
+    topk_weights: _Tensor,
+    topk_ids: _Tensor,
+    inplace: bool = False,
+    activation: str = "silu",
+    apply_router_weight_on_input: bool = False,
+    *,
+    global_num_experts: int = -1,
+    expert_map: _Tensor | None = None,
+    provider: _Provider = None,
+    stream: _Stream = None,
+    **quantization: object,
+) -> _Tensor:
+    """vLLM's `fused_experts`. Its quantisation options must be off."""
+    refuse_unsupported(
+        "fused_experts", (name for name, on in quantization.items() if on is not None and on is not False)
+    )
+    tensors = (hidden_states, w1, w2, topk_weights, topk_ids)
+    options = (inplace, activation, apply_router_weight_on_input, global_num_experts, expert_map)
+    made = _ops.fused_experts((*tensors, *options, hidden_states if inplace else None), provider, stream)
+    return hidden_states if inplace else made[0]
 
 
 def compute_topk_logprobs(
@@ -212,3 +273,26 @@ def flash_attn_with_kvcache(
     options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, alibi_slopes, num_splits)
     made = _ops.flash_attn_with_kvcache((*tensors, *layout, *options, return_softmax_lse, None, None), provider, stream)
     return tuple(made) if return_softmax_lse else made[0]
+
+
+def top_k_top_p_sampling_from_logits(
+    logits: _Tensor,
+    top_k: _Tensor | int,
+    top_p: _Tensor | float,
+    indices: _Tensor | None = None,
+    filter_apply_order: str = "top_k_first",
+    deterministic: bool = True,
+    generator: None = None,
+    check_nan: bool = False,
+    seed: int | None = None,
+    offset: int | None = None,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> _Tensor:
+    """FlashInfer's `top_k_top_p_sampling_from_logits`. Without a `seed`, each call draws a fresh one."""
+    if generator is not None:
+        raise ValueError("top_k_top_p_sampling_from_logits: generator is not supported; pass seed and offset")
+    randomness = (secrets.randbits(63) if seed is None else seed, offset or 0)
+    values = (logits, top_k, top_p, indices, filter_apply_order, deterministic, check_nan, *randomness, None)
+    return _ops.top_k_top_p_sampling_from_logits(values, provider, stream)[0]

@@ -7,12 +7,16 @@
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/flash_attn_with_kvcache.h"
 #include "ops/fused_add_rms_norm.h"
+#include "ops/fused_experts.h"
+#include "ops/gemm.h"
 #include "ops/index_select.h"
 #include "ops/linear.h"
 #include "ops/reshape_and_cache_flash.h"
 #include "ops/rms_norm.h"
 #include "ops/rotary_embedding.h"
 #include "ops/silu_and_mul.h"
+#include "ops/top_k_top_p_sampling_from_logits.h"
+#include "ops/topk_softmax.h"
 
 namespace tenon::ops {
 
@@ -22,8 +26,8 @@ struct List {
 };
 
 /// The operators that users can call, and choose providers for.
-using Canonical =
-    List<Add, Argmax, ComputeTopkLogprobs, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache, FusedAddRmsNorm,
-         IndexSelect, Linear, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, SiluAndMul>;
+using Canonical = List<Add, Argmax, ComputeTopkLogprobs, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
+                       FusedAddRmsNorm, FusedExperts, Gemm, IndexSelect, Linear, ReshapeAndCacheFlash, RmsNorm,
+                       RotaryEmbedding, SiluAndMul, TopKTopPSamplingFromLogits, TopkSoftmax>;
 
 }  // namespace tenon::ops

@@ -22,6 +22,7 @@ void EagerRunner::note(const Tensor& tensor) {
       static_cast<uint8_t>(tensor.dtype), static_cast<uint8_t>(tensor.rank()),
       static_cast<uint8_t>(reinterpret_cast<uintptr_t>(tensor.data()) % kAlignmentBytes)};
   note(kind);
+  note(tensor.immutable);
   for (const Dims* dims : {&tensor.shape, &tensor.strides}) {
     signature_.append(reinterpret_cast<const char*>(dims->begin()), dims->size() * sizeof(int64_t));
   }

@@ -9,7 +9,10 @@ namespace {
 class HostMirror {
  public:
   HostMirror(Call& call, Stream& stream) {
-    call.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) { include(tensor, field.is_written()); });
+    call.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
+      // Embedding's max_norm writes a weight.
+      include(tensor, field.is_written() || (field.role == Role::kWeight && !tensor.immutable));
+    });
     for (Region& region : regions_) {
       region.copy = host_device().allocate(region.end - region.begin);
       stream.download(region.copy.data(), region.begin, region.copy.bytes());

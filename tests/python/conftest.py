@@ -15,6 +15,19 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["native", "reference"])
+def provider(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
+def rand(request, device):
+    """Seeded normal tensors of each dtype on each device. Other tensors are made on the device too."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        yield lambda *shape: torch.randn(shape).to(request.param)
+
+
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """The folder of a family's small checkpoint, saved by Transformers on first use."""

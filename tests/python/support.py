@@ -158,6 +158,11 @@ def assert_right_in_half(model, device, dtype, results):
     assert 0 < ours <= 1.1 * theirs
 
 
+def assert_close(actual, expected):
+    tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}[actual.dtype]
+    torch.testing.assert_close(actual.double(), expected.double(), atol=tolerance, rtol=tolerance)
+
+
 def run_cli(*arguments, **options):
     command = [sys.executable, "-m", "tenon", "generate", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, timeout=300, **options)

@@ -55,7 +55,7 @@ def test_cuda_calls_run_on_the_callers_stream(by_handle):
 
 
 X = torch.ones(2, 4)
-READ_ONLY = np.broadcast_to(np.ones((2, 4), np.float32), (2, 4))
+READ_ONLY = np.frombuffer(bytes(32), np.float32).reshape(2, 4)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +67,11 @@ READ_ONLY = np.broadcast_to(np.ones((2, 4), np.float32), (2, 4))
         (lambda: ops.rms_norm(X, None, None, 1e-6), "rms_norm: input is required"),
         (lambda: ops.rms_norm(X, X, 1.0, 1e-6), "rms_norm: weight must be a tensor, got a number"),
         (lambda: ops.rms_norm(READ_ONLY, X, None, 1e-6), "rms_norm: out is written, but is read-only"),
+        (
+            lambda: ops.embedding(X.int(), np.ones((2, 2), np.float32), max_norm=1, norm_type=0),
+            "norm_type must be positive",
+        ),
+        (lambda: ops.embedding(X.int(), READ_ONLY, max_norm=1), "max_norm writes weight"),
         (lambda: ops.linear([1.0], X), "linear: input must be a tensor that supports DLPack, got list"),
         (lambda: ops.linear(X, torch.tensor(1.0)), "linear: weight must have 2 dimensions"),
         (lambda: ops.add(X.cfloat(), X), "add: input has a dtype that Tenon lacks"),

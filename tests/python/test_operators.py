@@ -4,27 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
 
+from support import assert_close
 from tenon import ops
-
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-
-
-@pytest.fixture(params=["native", "reference"])
-def provider(request):
-    return request.param
-
-
-@pytest.fixture(params=TOLERANCE, ids=str)
-def rand(request, device):
-    """Seeded normal tensors of each dtype on each device. Other tensors are made on the device too."""
-    torch.manual_seed(0)
-    with torch.device(device):
-        yield lambda *shape: torch.randn(shape).to(request.param)
-
-
-def assert_close(actual, expected):
-    tolerance = TOLERANCE[actual.dtype]
-    torch.testing.assert_close(actual.double(), expected.double(), atol=tolerance, rtol=tolerance)
 
 
 def int32(*values):
@@ -46,6 +27,16 @@ def test_copies(rand, provider):
         assert torch.equal(ops.index_select(x, dim, index, provider=provider), torch.index_select(x, dim, index))
     table, ids = rand(9, 16), int32(8, 0, 2, 2).view(2, 2)
     assert torch.equal(ops.embedding(ids, table, padding_idx=0, provider=provider), F.embedding(ids, table, 0))
+
+
+@pytest.mark.parametrize("norm_type", [1.0, 2.0])
+def test_embedding_with_max_norm_scales_each_used_row_once(rand, provider, norm_type):
+    table, ids = rand(5, 16), torch.tensor([3, 0, 3])
+    table[0] /= 100
+    expected = table.double().clone()
+    out = ops.embedding(ids, table, max_norm=2, norm_type=norm_type, provider=provider)
+    assert_close(out, F.embedding(ids, expected, max_norm=2, norm_type=norm_type))
+    assert_close(table, expected)
 
 
 @pytest.mark.parametrize("keepdim", [False, True])
@@ -187,6 +178,28 @@ def test_flash_attn_with_kvcache(rand, provider, scoring):
     rows = {"cache_seqlens": 13, "cache_batch_idx": int32(7, 2), "cache_leftpad": int32(0, 4)}
     out = ops.flash_attn_with_kvcache(q, *caches, provider=provider, **rows, **scoring)
     assert_close(out[1], attention(q[1], *caches[:, 2, 4:13], **scoring)[0])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_flash_attn_with_kvcache_appends_and_rotates(rand, provider, causal, interleaved):
+    q, new, caches, angles = rand(2, 3, 4, 32), rand(2, 2, 3, 2, 32), rand(2, 2, 20, 2, 32), rand(20, 8)
+    cos, sin, lengths, expected = angles.cos(), angles.sin(), [15, 0], caches.clone()
+
+    def turned(x, at):
+        return torch.cat([rotated(x[..., :16], cos[at, None], sin[at, None], not interleaved), x[..., 16:]], -1).to(
+            x.dtype
+        )
+
+    options = {"causal": causal, "rotary_interleaved": interleaved, "provider": provider}
+    out = ops.flash_attn_with_kvcache(q, *caches, *new, cos, sin, int32(*lengths), **options)
+    for b, n in enumerate(lengths):
+        at = torch.arange(n, n + 3)
+        expected[:, b, at] = torch.stack([turned(new[0, b], at), new[1, b]])
+        assert_close(
+            out[b], attention(turned(q[b], at if causal else [n] * 3), *expected[:, b, : n + 3], causal=causal)[0]
+        )
+    assert_close(caches, expected)
 
 
 def test_a_cache_past_two_to_the_31_elements_is_addressed_rightly(device):
