@@ -6,6 +6,7 @@ namespace tenon {
 namespace {
 
 /// Host copies of a call's device memory. Tensors that overlap share a copy, so aliasing is kept.
+/// Those that only touch do not: they may be separate allocations, which one copy cannot span.
 class HostMirror {
  public:
   HostMirror(Call& call, Stream& stream) {
@@ -19,8 +20,9 @@ class HostMirror {
     }
     stream.synchronize();
     call.for_each_tensor([&](const FieldInfo&, Tensor& tensor) {
-      const auto region = std::ranges::find_if(
-          regions_, [&](const Region& r) { return r.begin <= tensor.data() && tensor.data() <= r.end; });
+      const auto region = std::ranges::find_if(regions_, [&](const Region& r) {
+        return r.begin <= tensor.data() && tensor.data() + tensor.span_bytes() <= r.end;
+      });
       tensor.offset_bytes = tensor.data() - region->begin;
       tensor.base = region->copy.data();
       tensor.device = &host_device();
@@ -45,7 +47,7 @@ class HostMirror {
   void include(const Tensor& tensor, bool written) {
     Region merged{tensor.data(), tensor.data() + tensor.span_bytes(), written, {}};
     std::erase_if(regions_, [&](const Region& other) {
-      if (other.end < merged.begin || merged.end < other.begin) return false;
+      if (other.end <= merged.begin || merged.end <= other.begin) return false;
       merged = {
           std::min(merged.begin, other.begin), std::max(merged.end, other.end), merged.written || other.written, {}};
       return true;

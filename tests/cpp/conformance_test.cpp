@@ -1,3 +1,5 @@
+#include <fnmatch.h>
+
 #include <map>
 
 #include "conformance/sweep.h"
@@ -36,6 +38,7 @@ class Conformance : public DeviceTest {
 };
 
 TEST_P(Conformance, EveryProviderMatchesTheReference) {
+  const char* only = std::getenv("TENON_SWEEP");
   for (const std::vector<Case>& cases : {dense_cases(), attention_cases(), expert_cases(), gemm_cases()}) {
     for (const Case& test_case : cases) {
       for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
@@ -43,11 +46,14 @@ TEST_P(Conformance, EveryProviderMatchesTheReference) {
           Trial trial(test_case, dtype, spacing);
           const std::string label =
               text("{} ({}), {}, spacing {}", trial.call().name(), test_case.name, dtype, static_cast<int>(spacing));
+          if (only != nullptr && fnmatch(only, label.c_str(), 0) != 0) continue;
           EXPECT_TRUE(run_providers(trial, label) || trial.call().is_fused()) << "no provider takes " << label;
         }
       }
     }
   }
+  EXPECT_FALSE(runs.empty());
+  if (only != nullptr) return;
   for (const Provider& provider : registry.providers()) {
     EXPECT_GT(runs[&provider], 0) << "no case reaches " << provider.op << " on " << provider.kernel;
   }
