@@ -103,7 +103,7 @@ Tensor ForeignTensors::adopt(const DLTensor& tensor) {
 
 Tensor ForeignTensors::borrow(nb::handle object, const FieldInfo& field) try {
   if (const DLPackExchangeAPI* api = exchange_api(object)) {
-    DLTensor tensor{};
+    DLTensor tensor{.device = location_};
     if (api->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) throw nb::python_error();
     if (device_ == nullptr) api_ = api;
     return adopt(tensor);

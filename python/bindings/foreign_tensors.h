@@ -27,7 +27,7 @@ class ForeignTensors {
   Tensor adopt(const DLTensor& tensor);
 
   Device* device_ = nullptr;
-  DLDevice location_{};
+  DLDevice location_{kDLCPU, 0};
   const DLPackExchangeAPI* api_ = nullptr;
   std::vector<nb::object> capsules_;
 };

@@ -141,6 +141,7 @@ nb::list run(const nb::tuple& values, nb::handle provider, nb::handle stream) {
 
 template <class... Operators>
 void bind_each(nb::module_& module, ops::List<Operators...> /*list*/) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): every name is a whole string literal.
   (module.def(Operators::kName.data(), &run<Operators>, nb::arg(), nb::arg().none(), nb::arg().none()), ...);
 }
 
