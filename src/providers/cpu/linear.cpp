@@ -15,7 +15,6 @@ namespace {
 
 // The input is widened to float32 once. A task then takes 64 columns, whose weights stay in L2 while the rows stream
 // past them. So every weight is read from memory once for each block of rows.
-constexpr int64_t kTaskColumns = kTileColumns;
 constexpr int64_t kTaskRows = 96 * kTileRows;
 
 class PanelLinear : public Kernel<ops::Linear> {
@@ -28,7 +27,7 @@ class PanelLinear : public Kernel<ops::Linear> {
   explicit PanelLinear(const Op& args)
       : input_stride_(left_stride_for(args.input.shape[-1])),
         input_bytes_(args.input.num_rows() * input_stride_ * size_of(DType::kFloat32)),
-        scratch_bytes_(args.weight.packing != nullptr ? 0 : kTaskColumns * input_stride_ * size_of(args.weight.dtype)) {
+        scratch_bytes_(args.weight.packing != nullptr ? 0 : kTileColumns * input_stride_ * size_of(args.weight.dtype)) {
     workspace_bytes = input_bytes_ + scratch_bytes_ * thread_count();
   }
 
@@ -50,24 +49,18 @@ class PanelLinear : public Kernel<ops::Linear> {
       input[row * input_stride_ + depth] = 0;  // Completes an odd last pair.
     });
 
-    const int64_t column_tasks = ceil_div(columns, kTaskColumns);
+    const int64_t column_tasks = ceil_div(columns, kTileColumns);
     parallel_for(column_tasks * ceil_div(rows, kTaskRows), [&](int64_t task, int thread) HWY_ATTR {
-      const int64_t first_column = task % column_tasks * kTaskColumns;
-      const int64_t width = std::min(kTaskColumns, columns - first_column);
+      const int64_t first_column = task % column_tasks * kTileColumns;
+      const int64_t width = std::min(kTileColumns, columns - first_column);
       const int64_t first_row = task / column_tasks * kTaskRows;
       const T* panels = panels_of(args.weight, first_column, width,
                                   reinterpret_cast<T*>(workspace + input_bytes_ + thread * scratch_bytes_));
-      HWY_ALIGN float sums[kTileRows][kTaskColumns];
-      for (int64_t row = first_row; row < std::min(rows, first_row + kTaskRows); row += kTileRows) {
-        const int64_t height = std::min<int64_t>(kTileRows, rows - row);
-        multiply(Product<T>{input + row * input_stride_, input_stride_, panels, panel_elements<T>(depth),
-                            round_up(depth, kGroup<T>), sums[0], kTaskColumns, /*accumulate=*/false},
-                 height, ceil_div(width, kPanelRows));
-        for (int64_t i = 0; i < height; ++i) {
-          finish(args.out.data<T>() + out_rows(row + i) + first_column, sums[i],
-                 args.bias ? args.bias.data<T>() + first_column : nullptr, width);
-        }
-      }
+      const T* bias = args.bias ? args.bias.data<T>() + first_column : nullptr;
+      multiply_rows(input + first_row * input_stride_, std::min(kTaskRows, rows - first_row), depth, panels,
+                    ceil_div(width, kPanelRows), [&](int64_t row, const float* sums) HWY_ATTR {
+                      finish(args.out.data<T>() + out_rows(first_row + row) + first_column, sums, bias, width);
+                    });
     });
   }
 
