@@ -41,8 +41,8 @@ void EagerRunner::run_noted(const Call& call, std::optional<int> slot) {
   if (found == prepared_.end()) {
     if (prepared_.size() >= kMostPrepared) prepared_.clear();
     found = prepared_.emplace(signature_, prepare(call, slot)).first;
-    workspace_.reserve(found->second->workspace_bytes());
   }
+  workspace_.reserve(found->second->workspace_bytes());  // On every call, since an earlier attempt may have failed.
   found->second->run(call, {*stream_, workspace_.data()});
 }
 
