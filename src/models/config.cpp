@@ -90,6 +90,34 @@ class Settings {
   std::string file_;
 };
 
+/// Gives each setting one name and place, so that an override replaces it however either side spells it.
+Json respelled(Json json) {
+  const auto rename = [&](const char* from, const char* to, bool wins) {
+    if (!json.contains(from)) return;
+    if (!json.contains(to) || json[to].is_null() || (wins && !json[from].empty())) json[to] = json[from];
+    json.erase(from);
+  };
+  // Transformers 4 writes rope_theta and rope_scaling. Transformers 5 puts both in rope_parameters.
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    if (!json.contains(key) || !json[key].contains("rope_theta") || json[key]["rope_theta"].is_null()) continue;
+    json["rope_theta"] = json[key]["rope_theta"];
+  }
+  rename("rope_scaling", "rope_parameters", /*wins=*/true);
+  rename("torch_dtype", "dtype", /*wins=*/false);
+  rename("num_local_experts", "num_experts", /*wins=*/false);
+  return json;
+}
+
+Settings read_settings(const std::filesystem::path& path, const std::string& hf_overrides) {
+  Json json = respelled(read_json_object(path));
+  if (hf_overrides.empty()) return {std::move(json), path.string()};
+  const Json overrides = respelled(parse_json_object(hf_overrides, "hf_overrides"));
+  // Transformers derives layer_types from these, and then saves it.
+  if (overrides.contains("use_sliding_window") || overrides.contains("max_window_layers")) json.erase("layer_types");
+  json.update(overrides);
+  return {std::move(json), path.string() + (overrides.empty() ? "" : " with hf_overrides")};
+}
+
 const Family& find_family(const Settings& settings) {
   const Json architectures = settings.list("architectures");
   const std::string model_type = settings.word("model_type", "");
@@ -113,13 +141,10 @@ void refuse_other_maths(const Settings& settings) {
   }
 }
 
-// Transformers 4 writes rope_theta and rope_scaling. Transformers 5 puts both in rope_parameters.
 void read_rope(const Settings& settings, ModelConfig& config) {
-  const Settings parameters = settings.object("rope_parameters");
-  const Settings scaling = settings.has("rope_scaling") ? settings.object("rope_scaling") : parameters;
-  config.rope_theta = 10000;
-  for (const Settings* place : {&settings, &parameters, &scaling}) {
-    config.rope_theta = place->positive("rope_theta", config.rope_theta);
+  const Settings scaling = settings.object("rope_parameters");
+  config.rope_theta = settings.positive("rope_theta", 10000);
+  for (const Settings* place : {&settings, &scaling}) {
     place->refuse_if(place->positive("partial_rotary_factor", 1) != 1, "partial_rotary_factor", "whole rotary heads");
   }
   const char* type_key = scaling.has("rope_type") ? "rope_type" : "type";
@@ -156,8 +181,8 @@ DType parse_float_dtype(std::string_view name) {
   return *dtype;
 }
 
-ModelConfig read_config(const std::filesystem::path& folder) {
-  const Settings settings(folder / "config.json");
+ModelConfig read_config(const std::filesystem::path& folder, const std::string& hf_overrides) {
+  const Settings settings = read_settings(folder / "config.json", hf_overrides);
   const Family& family = find_family(settings);
   refuse_other_maths(settings);
 
@@ -183,9 +208,8 @@ ModelConfig read_config(const std::filesystem::path& folder) {
   config.qk_norm = family.qk_norm;
   read_rope(settings, config);
 
-  const char* dtype_key = settings.has("dtype") ? "dtype" : "torch_dtype";
-  const std::optional<DType> dtype = float_dtype_named(settings.word(dtype_key, "float32"));
-  settings.refuse_if(!dtype, dtype_key, "float32, bfloat16 and float16");
+  const std::optional<DType> dtype = float_dtype_named(settings.word("dtype", "float32"));
+  settings.refuse_if(!dtype, "dtype", "float32, bfloat16 and float16");
   config.dtype = *dtype;
 
   add_eos_tokens(settings, config);

@@ -38,7 +38,8 @@ struct ModelConfig {
 };
 
 /// Reads a Hugging Face folder's settings. One that changes the maths and that Tenon lacks is refused by name.
-ModelConfig read_config(const std::filesystem::path& folder);
+/// `hf_overrides` is empty, or a JSON object whose keys replace those of config.json.
+ModelConfig read_config(const std::filesystem::path& folder, const std::string& hf_overrides = {});
 
 /// "float32", "bfloat16" or "float16", or one of their usual short names.
 DType parse_float_dtype(std::string_view name);

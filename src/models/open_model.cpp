@@ -25,9 +25,9 @@ void check_against(const Checkpoint& checkpoint, Llama& model, const Warn& warn)
 
 }  // namespace
 
-OpenModel open_model(const std::filesystem::path& folder, std::string_view load_format, uint64_t seed,
-                     const Warn& warn) {
-  ModelConfig config = read_config(folder);
+OpenModel open_model(const std::filesystem::path& folder, std::string_view load_format, uint64_t seed, const Warn& warn,
+                     const std::string& hf_overrides) {
+  ModelConfig config = read_config(folder, hf_overrides);
   if (load_format == "dummy") return {std::make_unique<Llama>(std::move(config)), dummy_weights(seed)};
   require(load_format == "auto" || load_format == "safetensors",
           "load_format must be auto, safetensors or dummy, got '{}'", load_format);
