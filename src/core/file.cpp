@@ -10,9 +10,18 @@
 
 namespace tenon {
 
+bool is_listed(const std::filesystem::path& path) {
+  std::error_code error;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, error));
+}
+
 File::File(const std::filesystem::path& path) : name_(path.string()) {
   std::error_code error;
-  require(std::filesystem::exists(path, error), "{} is missing", name_);
+  if (!std::filesystem::exists(path, error)) {
+    require(!error, "{} cannot be opened: {}", name_, error.message());
+    const std::string target = std::filesystem::read_symlink(path, error);
+    refuse("{} is missing{}", name_, target.empty() ? "" : text(": it links to {}, which is not there", target));
+  }
   require(std::filesystem::is_regular_file(path, error), "{} is not a regular file", name_);
   size_ = static_cast<int64_t>(std::filesystem::file_size(path, error));
   descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC);

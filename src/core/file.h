@@ -6,6 +6,9 @@
 
 namespace tenon {
 
+/// Whether a folder has this entry, even as a link that leads nowhere. Opening such a link says what is wrong with it.
+bool is_listed(const std::filesystem::path& path);
+
 /// A regular file, open for reading at any offset from any thread. Errors name its path.
 class File {
  public:

@@ -14,6 +14,7 @@ Tensor attend(CallSink& sink, const Batch& batch, int layer, const AttentionInpu
                                  batch.positions, batch.cos_sin_cache, key_cache, value_cache, batch.slot_mapping});
 
   const Tensor out = sink.temporary(query.dtype, query.shape);
+  const ops::Window window = inputs.window ? ops::Window{*inputs.window - 1, 0} : ops::Window{-1, -1};
   if (batch.is_decode) {
     sink.call(ops::FlashAttnWithKvcache{.q = query.unflatten(0, 1),
                                         .k_cache = key_cache,
@@ -21,6 +22,7 @@ Tensor attend(CallSink& sink, const Batch& batch, int layer, const AttentionInpu
                                         .cache_seqlens = batch.seqlens_k,
                                         .block_table = batch.block_table,
                                         .causal = true,
+                                        .window_size = window,
                                         .out = out.unflatten(0, 1)});
   } else {
     sink.call(ops::FlashAttnVarlenFunc{.q = query,
@@ -31,6 +33,7 @@ Tensor attend(CallSink& sink, const Batch& batch, int layer, const AttentionInpu
                                        .max_seqlen_q = batch.max_seqlen_q,
                                        .max_seqlen_k = batch.max_seqlen_k,
                                        .causal = true,
+                                       .window_size = window,
                                        .block_table = batch.block_table,
                                        .out = out});
   }

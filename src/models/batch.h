@@ -28,6 +28,7 @@ struct AttentionInputs {
   Tensor query_norm;
   Tensor key_norm;
   double epsilon = 0;
+  std::optional<int64_t> window;  ///< A token attends to this many, itself included.
 };
 
 /// Rotates, writes the cache and attends causally. Returns [T, H * D].

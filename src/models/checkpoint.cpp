@@ -10,13 +10,6 @@ namespace {
 
 constexpr int64_t kLengthPrefixBytes = 8;
 
-std::optional<DType> stored_dtype(std::string_view name) {
-  if (name == "F32") return DType::kFloat32;
-  if (name == "F16") return DType::kFloat16;
-  if (name == "BF16") return DType::kBFloat16;
-  return {};
-}
-
 /// Nothing unless `entry[key]` is a short list of sizes.
 std::optional<Dims> read_sizes(const Json& entry, const char* key) {
   if (!entry.contains(key) || !entry[key].is_array() || entry[key].size() > kMaxRank) return {};
@@ -29,8 +22,8 @@ std::optional<Dims> read_sizes(const Json& entry, const char* key) {
 }
 
 /// Compares in floating point, where a header's sizes cannot overflow.
-bool fills(const Dims& shape, DType dtype, int64_t bytes) {
-  auto needed = static_cast<double>(size_of(dtype));
+bool fills(const Dims& shape, const StoredFloat& type, int64_t bytes) {
+  auto needed = static_cast<double>(type.bytes);
   for (const int64_t size : shape) needed *= static_cast<double>(size);
   return needed == static_cast<double>(bytes);
 }
@@ -53,12 +46,12 @@ std::set<std::string> shard_names(const std::filesystem::path& index_path) {
 Checkpoint::Checkpoint(const std::filesystem::path& folder) : folder_(folder.string()) {
   const std::filesystem::path single = folder / "model.safetensors";
   const std::filesystem::path index = folder / "model.safetensors.index.json";
-  if (std::filesystem::exists(single)) {
+  if (is_listed(single)) {
     add_file(single);
     return;
   }
-  require(std::filesystem::exists(index), "{} is missing, and so is model.safetensors.index.json{}", single.string(),
-          std::filesystem::exists(folder / "pytorch_model.bin") ? "; convert pytorch_model.bin to safetensors" : "");
+  require(is_listed(index), "{} is missing, and so is model.safetensors.index.json{}", single.string(),
+          is_listed(folder / "pytorch_model.bin") ? "; convert pytorch_model.bin to safetensors" : "");
   for (const std::string& shard : shard_names(index)) add_file(folder / shard);
 }
 
@@ -86,11 +79,12 @@ void Checkpoint::add_file(const std::filesystem::path& path) {
             "{} is truncated: tensor {} lies at bytes {} of the data, but there are only {}", file.name(), name,
             *offsets, file.size() - data_start);
     const std::string dtype_name = entry["dtype"];
-    const std::optional<DType> dtype = stored_dtype(dtype_name);
-    require(!dtype || fills(*shape, *dtype, end - begin), "{}: tensor {} is {} {}, which does not make its {} bytes",
-            file.name(), name, dtype_name, *shape, end - begin);
+    const StoredFloat* type = StoredFloat::named(dtype_name);
+    require(type == nullptr || fills(*shape, *type, end - begin),
+            "{}: tensor {} is {} {}, which does not make its {} bytes", file.name(), name, dtype_name, *shape,
+            end - begin);
     const bool is_new =
-        tensors_.emplace(name, Stored{&file, dtype_name, dtype, *shape, data_start + begin, end - begin}).second;
+        tensors_.emplace(name, Stored{&file, dtype_name, type, *shape, data_start + begin, end - begin}).second;
     require(is_new, "{}: tensor {} is also in another shard", file.name(), name);
     extents.emplace_back(begin, end);
   }
@@ -126,10 +120,23 @@ bool Checkpoint::are_equal(const std::string& first, const std::string& second) 
   return piece_a == piece_b;
 }
 
+void Checkpoint::split(const Weight::Part& whole, const std::vector<Weight::Part>& parts) {
+  expect(whole.name, whole.shape);
+  Stored piece = find(whole.name);
+  tensors_.erase(whole.name);
+  for (const Weight::Part& part : parts) {
+    piece.shape = part.shape;
+    piece.bytes = part.shape.product() * piece.type->bytes;
+    require(tensors_.emplace(part.name, piece).second, "{}: tensor {} is stored both by itself and within {}", folder_,
+            part.name, whole.name);
+    piece.offset += piece.bytes;
+  }
+}
+
 void Checkpoint::expect(const std::string& name, const Dims& shape) const {
   const Stored& stored = find(name);
-  require(stored.dtype.has_value(), "{}: tensor {} is {}, but Tenon reads F32, F16 and BF16", stored.file->name(), name,
-          stored.dtype_name);
+  require(stored.type != nullptr, "{}: tensor {} is {}, but Tenon reads {}", stored.file->name(), name,
+          stored.dtype_name, StoredFloat::kNames);
   require(stored.shape == shape, "{}: tensor {} has shape {}, but config.json implies {}", stored.file->name(), name,
           stored.shape, shape);
 }
@@ -137,17 +144,13 @@ void Checkpoint::expect(const std::string& name, const Dims& shape) const {
 void Checkpoint::read(const std::string& name, int64_t first_row, const Tensor& rows) const {
   const Stored& stored = find(name);
   const int64_t offset = stored.offset + first_row * (stored.bytes / stored.shape[0]);
-  if (stored.dtype == rows.dtype) {
+  if (stored.type->dtype == rows.dtype) {
     stored.file->read(rows.data(), offset, rows.bytes());
     return;
   }
-  visit_float(stored.dtype.value(), [&]<class From>(From) {
-    std::vector<From> values(rows.numel());
-    stored.file->read(values.data(), offset, std::ssize(values) * static_cast<int64_t>(sizeof(From)));
-    visit_float(rows.dtype, [&]<class To>(To) {
-      std::ranges::transform(values, rows.data<To>(), [](From value) { return To(static_cast<float>(value)); });
-    });
-  });
+  std::vector<std::byte> values(rows.numel() * stored.type->bytes);
+  stored.file->read(values.data(), offset, std::ssize(values));
+  stored.type->convert(rows, values.data());
 }
 
 }  // namespace tenon

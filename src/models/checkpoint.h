@@ -2,11 +2,11 @@
 
 #include <list>
 #include <map>
-#include <optional>
 #include <vector>
 
 #include "core/file.h"
-#include "models/weight_source.h"
+#include "models/stored_float.h"
+#include "models/weights.h"
 
 namespace tenon {
 
@@ -19,6 +19,8 @@ class Checkpoint final : public WeightSource {
   bool contains(const std::string& name) const { return tensors_.contains(name); }
   /// Whether two stored tensors have the same dtype, shape and bytes.
   bool are_equal(const std::string& first, const std::string& second) const;
+  /// From now on, the values of `whole` go by the names and shapes of `parts`, one after another.
+  void split(const Weight::Part& whole, const std::vector<Weight::Part>& parts);
 
   void expect(const std::string& name, const Dims& shape) const override;
   void read(const std::string& name, int64_t first_row, const Tensor& rows) const override;
@@ -27,7 +29,7 @@ class Checkpoint final : public WeightSource {
   struct Stored {
     const File* file;
     std::string dtype_name;
-    std::optional<DType> dtype;  ///< Nothing for a type that Tenon cannot read.
+    const StoredFloat* type;  ///< Null for a type that Tenon cannot read.
     Dims shape;
     int64_t offset;
     int64_t bytes;

@@ -2,124 +2,49 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
-#include "core/json.h"
+#include "core/file.h"
+#include "models/settings.h"
 #include "ops/attention.h"
 
 namespace tenon {
 namespace {
 
-// Far above any real model, and small enough that no product of sizes overflows.
-constexpr int64_t kMaxSize = 1 << 24;
 constexpr int64_t kMaxCount = 4096;
+constexpr int64_t kMaxExpertSize = 1 << 16;
+// The table of weights names each one.
+constexpr int64_t kMaxExpertsInAll = 1 << 17;
+
+enum class Biases : uint8_t { kNone, kQkv, kAttentionIfAsked, kAllIfAsked };
+/// Which layers slide where the config has no layer_types. To ask is to set use_sliding_window.
+enum class Windows : uint8_t { kNone, kAll, kAllIfAsked, kLaterIfAsked };
 
 /// What Transformers assumes for a family where config.json is silent.
 struct Family {
   std::string_view architecture;
   std::string_view model_type;
   int64_t max_positions;
-  std::optional<int64_t> head_dim;
-  bool qk_norm;
+  Biases biases;
+  Windows windows;
+  bool qk_norm = false;
+  bool has_experts = false;
+  std::optional<int64_t> head_dim = {};
 };
 
 constexpr std::array kFamilies = {
-    Family{"LlamaForCausalLM", "llama", 2048, {}, false},
-    Family{"Qwen2ForCausalLM", "qwen2", 32768, {}, false},
-    Family{"Qwen3ForCausalLM", "qwen3", 32768, 128, true},
+    Family{"LlamaForCausalLM", "llama", 2048, Biases::kAllIfAsked, Windows::kNone},
+    Family{"MistralForCausalLM", "mistral", 131072, Biases::kNone, Windows::kAll},
+    Family{"MinistralForCausalLM", "ministral", 131072, Biases::kNone, Windows::kAll},
+    Family{"Qwen2ForCausalLM", "qwen2", 32768, Biases::kQkv, Windows::kLaterIfAsked},
+    Family{"Qwen3ForCausalLM", "qwen3", 32768, Biases::kAttentionIfAsked, Windows::kLaterIfAsked, /*qk_norm=*/true,
+           /*has_experts=*/false, /*head_dim=*/128},
+    Family{"Qwen3MoeForCausalLM", "qwen3_moe", 32768, Biases::kAttentionIfAsked, Windows::kAllIfAsked,
+           /*qk_norm=*/true, /*has_experts=*/true},
 };
-
-/// Typed access to a JSON object, in which null counts as absent.
-class Settings {
- public:
-  Settings(Json json, std::string file) : json_(std::move(json)), file_(std::move(file)) {}
-  explicit Settings(const std::filesystem::path& path) : Settings(read_json_object(path), path.string()) {}
-
-  bool has(const char* key) const { return json_.contains(key) && !json_[key].is_null(); }
-
-  int64_t size(const char* key, std::optional<int64_t> fallback = {}, int64_t most = kMaxSize) const {
-    if (!has(key) && fallback) return *fallback;
-    const double value = at(key).is_number() ? at(key).get<double>() : 0;
-    expect(value >= 1 && value <= static_cast<double>(most) && value == std::floor(value), key,
-           text("a whole number from 1 to {}", most));
-    return static_cast<int64_t>(value);
-  }
-
-  double positive(const char* key, std::optional<double> fallback = {}) const {
-    if (!has(key) && fallback) return *fallback;
-    expect(at(key).is_number() && at(key).get<double>() > 0, key, "a positive number");
-    return at(key);
-  }
-
-  bool flag(const char* key) const {
-    if (has(key)) expect(at(key).is_boolean(), key, "true or false");
-    return has(key) && at(key).get<bool>();
-  }
-
-  std::string word(const char* key, const std::optional<std::string>& fallback) const {
-    if (!has(key) && fallback) return *fallback;
-    expect(at(key).is_string(), key, "a string");
-    return at(key);
-  }
-
-  /// A single value counts as a list of one.
-  Json list(const char* key) const {
-    if (!has(key)) return Json::array();
-    return at(key).is_array() ? at(key) : Json::array({at(key)});
-  }
-
-  Settings object(const char* key) const {
-    if (has(key)) expect(at(key).is_object(), key, "an object");
-    return {has(key) ? at(key) : Json::object(), file_};
-  }
-
-  void expect(bool holds, const char* key, std::string_view wanted) const {
-    if (!holds) refuse("{}: {} must be {}, got {}", file_, key, wanted, excerpt(at(key)));
-  }
-
-  void refuse_if(bool unsupported, const char* key, std::string_view supported) const {
-    if (unsupported) refuse("{}: {} {} is not supported; Tenon runs {}", file_, key, excerpt(at(key)), supported);
-  }
-
- private:
-  const Json& at(const char* key) const {
-    require(has(key), "{}: {} is missing", file_, key);
-    return json_[key];
-  }
-
-  Json json_;
-  std::string file_;
-};
-
-/// Gives each setting one name and place, so that an override replaces it however either side spells it.
-Json respelled(Json json) {
-  const auto rename = [&](const char* from, const char* to, bool wins) {
-    if (!json.contains(from)) return;
-    if (!json.contains(to) || json[to].is_null() || (wins && !json[from].empty())) json[to] = json[from];
-    json.erase(from);
-  };
-  // Transformers 4 writes rope_theta and rope_scaling. Transformers 5 puts both in rope_parameters.
-  for (const char* key : {"rope_parameters", "rope_scaling"}) {
-    if (!json.contains(key) || !json[key].contains("rope_theta") || json[key]["rope_theta"].is_null()) continue;
-    json["rope_theta"] = json[key]["rope_theta"];
-  }
-  rename("rope_scaling", "rope_parameters", /*wins=*/true);
-  rename("torch_dtype", "dtype", /*wins=*/false);
-  rename("num_local_experts", "num_experts", /*wins=*/false);
-  return json;
-}
-
-Settings read_settings(const std::filesystem::path& path, const std::string& hf_overrides) {
-  Json json = respelled(read_json_object(path));
-  if (hf_overrides.empty()) return {std::move(json), path.string()};
-  const Json overrides = respelled(parse_json_object(hf_overrides, "hf_overrides"));
-  // Transformers derives layer_types from these, and then saves it.
-  if (overrides.contains("use_sliding_window") || overrides.contains("max_window_layers")) json.erase("layer_types");
-  json.update(overrides);
-  return {std::move(json), path.string() + (overrides.empty() ? "" : " with hf_overrides")};
-}
 
 const Family& find_family(const Settings& settings) {
-  const Json architectures = settings.list("architectures");
+  const std::vector<std::string> architectures = settings.words("architectures");
   const std::string model_type = settings.word("model_type", "");
   std::vector<std::string_view> known;
   for (const Family& family : kFamilies) {
@@ -132,36 +57,121 @@ const Family& find_family(const Settings& settings) {
 }
 
 void refuse_other_maths(const Settings& settings) {
-  settings.refuse_if(settings.has("quantization_config"), "quantization_config", "unquantised weights");
+  for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
+    settings.refuse_if(settings.has(key), key, "unquantised weights");
+  }
   const std::string activation = settings.word("hidden_act", "silu");
   settings.refuse_if(activation != "silu" && activation != "swish", "hidden_act", "silu");
-  settings.refuse_if(settings.flag("use_sliding_window"), "use_sliding_window", "full attention");
-  for (const Json& type : settings.list("layer_types")) {
-    settings.refuse_if(type != "full_attention", "layer_types", "full attention");
+  settings.refuse_if(!settings.flag("is_causal", true), "is_causal", "causal attention");
+  settings.refuse_if(!settings.object("per_layer_config").is_empty(), "per_layer_config", "layers of one shape");
+}
+
+void read_sizes(const Settings& settings, const Family& family, ModelConfig& config) {
+  config.vocab_size = settings.size("vocab_size");
+  config.hidden_size = settings.size("hidden_size");
+  config.intermediate_size = settings.size("intermediate_size");
+  config.num_layers = settings.size("num_hidden_layers", {}, kMaxCount);
+  config.num_heads = settings.size("num_attention_heads", {}, kMaxCount);
+  config.num_kv_heads = settings.size("num_key_value_heads", config.num_heads, kMaxCount);
+  settings.expect(config.num_heads % config.num_kv_heads == 0, "num_key_value_heads",
+                  "a divisor of num_attention_heads");
+  config.head_dim = settings.size("head_dim", family.head_dim.value_or(config.hidden_size / config.num_heads));
+  require(config.head_dim >= 2 && config.head_dim <= ops::kMaxHeadDim && config.head_dim % 2 == 0,
+          "{}: the head size must be even and at most {}, got {}", settings.file(), ops::kMaxHeadDim, config.head_dim);
+  config.max_positions = settings.size("max_position_embeddings", family.max_positions);
+  config.layers.resize(config.num_layers);
+}
+
+void read_biases(const Settings& settings, Biases biases, ModelConfig& config) {
+  const bool may_ask = biases == Biases::kAttentionIfAsked || biases == Biases::kAllIfAsked;
+  config.output_bias = may_ask && settings.flag("attention_bias");
+  config.qkv_bias = biases == Biases::kQkv || config.output_bias;
+  config.mlp_bias = biases == Biases::kAllIfAsked && settings.flag("mlp_bias");
+}
+
+void read_windows(const Settings& settings, Windows windows, ModelConfig& config) {
+  const bool is_on = windows == Windows::kAll || (windows != Windows::kNone && settings.flag("use_sliding_window"));
+  std::optional<int64_t> window;
+  if (is_on && !settings.is_null("sliding_window")) window = settings.size("sliding_window", 4096);
+  const int64_t first = window && windows == Windows::kLaterIfAsked ? settings.count("max_window_layers", 28) : 0;
+
+  const std::vector<std::string> types = settings.words("layer_types");
+  settings.expect(types.empty() || std::ssize(types) >= config.num_layers, "layer_types", "given for every layer");
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+    const bool slides = types.empty() ? layer >= first : types[layer] != "full_attention";
+    settings.refuse_if(slides && !types.empty() && (types[layer] != "sliding_attention" || !window), "layer_types",
+                       "full_attention, and sliding_attention where a sliding_window is in use");
+    if (slides) config.layers[layer].window = window;
   }
+}
+
+void read_experts(const Settings& settings, ModelConfig& config) {
+  if (settings.count("num_experts", 1) == 0) return;
+  config.num_experts = settings.size("num_experts", {}, std::min(kMaxCount, kMaxExpertsInAll / config.num_layers));
+  config.experts_per_token = settings.size("num_experts_per_tok", {}, config.num_experts);
+  config.expert_size = settings.size("moe_intermediate_size", {}, kMaxExpertSize);
+  config.renormalize_routing = settings.flag("norm_topk_prob");
+  const int64_t step = settings.size("decoder_sparse_step", 1);
+  const std::vector<int64_t> dense = settings.integers("mlp_only_layers");
+  for (int64_t layer = step - 1; layer < config.num_layers; layer += step) {
+    config.layers[layer].has_experts = std::ranges::find(dense, layer) == dense.end();
+  }
+}
+
+YarnScaling read_yarn(const Settings& rope, int64_t original_positions, int64_t max_positions) {
+  const double implied = static_cast<double>(max_positions) / static_cast<double>(original_positions);
+  const double factor = rope.positive("factor", rope.is_null("factor") ? std::optional(implied) : std::nullopt);
+  const auto gain = [&](double weight) { return 0.1 * weight * std::log(std::max(factor, 1.0)) + 1; };
+  const double weight = rope.positive_or("mscale", 0);
+  const double divisor_weight = rope.positive_or("mscale_all_dim", 0);
+  const double amplitude = weight > 0 && divisor_weight > 0 ? gain(weight) / gain(divisor_weight) : gain(1);
+  return {.factor = factor,
+          .amplitude = rope.positive("attention_factor", amplitude),
+          .beta_fast = rope.positive_or("beta_fast", 32),
+          .beta_slow = rope.positive_or("beta_slow", 1),
+          .truncate = rope.flag("truncate", true),
+          .original_max_positions = original_positions};
 }
 
 void read_rope(const Settings& settings, ModelConfig& config) {
-  const Settings scaling = settings.object("rope_parameters");
+  const Settings rope = settings.object("rope_parameters");
   config.rope_theta = settings.positive("rope_theta", 10000);
-  for (const Settings* place : {&settings, &scaling}) {
+  settings.expect(config.rope_theta > 1, "rope_theta", "above 1");
+  for (const Settings* place : {&settings, &rope}) {
     place->refuse_if(place->positive("partial_rotary_factor", 1) != 1, "partial_rotary_factor", "whole rotary heads");
   }
-  const char* type_key = scaling.has("rope_type") ? "rope_type" : "type";
-  const std::string type = scaling.word(type_key, scaling.has("factor") ? std::nullopt : std::optional("default"));
-  scaling.refuse_if(scaling.has("full_attention"), "full_attention", "one RoPE setting for all layers");
-  scaling.refuse_if(type != "default" && type != "llama3", type_key, "default and llama3 RoPE");
-  if (type == "llama3") {
-    config.rope_scaling = {scaling.positive("factor"), scaling.positive("low_freq_factor"),
-                           scaling.positive("high_freq_factor"),
-                           scaling.size("original_max_position_embeddings", config.max_positions)};
+  for (const char* key : {"full_attention", "sliding_attention"}) {
+    rope.refuse_if(rope.has(key), key, "one RoPE setting for all layers");
+  }
+  const char* type_key = rope.has("rope_type") ? "rope_type" : "type";
+  const std::string type = rope.word(type_key, rope.has("factor") ? std::nullopt : std::optional("default"));
+  if (type == "default") return;
+
+  const char* original_key = "original_max_position_embeddings";
+  const int64_t original = settings.size(original_key, rope.size(original_key, config.max_positions));
+  // As in vLLM, these two types lengthen the context, whether or not max_position_embeddings says so.
+  const auto stretch = [&](int64_t positions, double factor) {
+    const double stretched = std::min(static_cast<double>(positions) * factor, double{Settings::kMaxSize});
+    config.max_positions = std::max(config.max_positions, static_cast<int64_t>(stretched));
+  };
+  if (type == "linear") {
+    config.rope_scaling = LinearScaling{rope.positive("factor")};
+    stretch(original, rope.positive("factor"));
+  } else if (type == "yarn") {
+    const YarnScaling yarn = read_yarn(rope, original, config.max_positions);
+    config.rope_scaling = yarn;
+    stretch(original, yarn.factor);
+  } else {
+    rope.refuse_if(type != "llama3", type_key, "default, linear, llama3 and yarn RoPE");
+    config.rope_scaling = Llama3Scaling{rope.positive("factor"), rope.positive("low_freq_factor"),
+                                        rope.positive("high_freq_factor"), original};
   }
 }
 
+/// An id outside the vocabulary is never generated, so it ends nothing.
 void add_eos_tokens(const Settings& settings, ModelConfig& config) {
-  for (const Json& token : settings.list("eos_token_id")) {
-    settings.expect(token.is_number_integer(), "eos_token_id", "a token id or a list of them");
-    config.eos_token_ids.push_back(token);
+  for (const int64_t token : settings.integers("eos_token_id")) {
+    if (token >= 0 && token < config.vocab_size) config.eos_token_ids.push_back(token);
   }
 }
 
@@ -173,6 +183,16 @@ std::optional<DType> float_dtype_named(std::string_view name) {
   return {};
 }
 
+/// The dtype to compute in that is nearest to the one the model was saved in.
+DType read_dtype(const Settings& settings) {
+  const std::string name = settings.word("dtype", "float32");
+  if (name.ends_with("float64")) return DType::kFloat32;
+  if (name.ends_with("float8_e4m3fn") || name.ends_with("float8_e5m2")) return DType::kBFloat16;
+  const std::optional<DType> dtype = float_dtype_named(name);
+  settings.refuse_if(!dtype, "dtype", "floating-point weights");
+  return *dtype;
+}
+
 }  // namespace
 
 DType parse_float_dtype(std::string_view name) {
@@ -182,39 +202,24 @@ DType parse_float_dtype(std::string_view name) {
 }
 
 ModelConfig read_config(const std::filesystem::path& folder, const std::string& hf_overrides) {
-  const Settings settings = read_settings(folder / "config.json", hf_overrides);
+  const Settings settings = Settings::read(folder / "config.json", hf_overrides);
   const Family& family = find_family(settings);
   refuse_other_maths(settings);
 
   ModelConfig config;
-  config.vocab_size = settings.size("vocab_size");
-  config.hidden_size = settings.size("hidden_size");
-  config.intermediate_size = settings.size("intermediate_size");
-  config.num_layers = settings.size("num_hidden_layers", {}, kMaxCount);
-  config.num_heads = settings.size("num_attention_heads", {}, kMaxCount);
-  config.num_kv_heads = settings.size("num_key_value_heads", config.num_heads, kMaxCount);
-  settings.expect(config.num_heads % config.num_kv_heads == 0, "num_key_value_heads",
-                  "a divisor of num_attention_heads");
-  config.head_dim = settings.size("head_dim", family.head_dim.value_or(config.hidden_size / config.num_heads));
-  require(config.head_dim >= 2 && config.head_dim <= ops::kMaxHeadDim && config.head_dim % 2 == 0,
-          "{}: the head size must be even and at most {}, got {}", (folder / "config.json").string(), ops::kMaxHeadDim,
-          config.head_dim);
-  config.max_positions = settings.size("max_position_embeddings", family.max_positions);
+  read_sizes(settings, family, config);
+  read_biases(settings, family.biases, config);
+  read_windows(settings, family.windows, config);
+  if (family.has_experts) read_experts(settings, config);
+  read_rope(settings, config);
   config.rms_norm_eps = settings.positive("rms_norm_eps", 1e-6);
   config.tie_word_embeddings = settings.flag("tie_word_embeddings");
-  config.output_bias = family.model_type != "qwen2" && settings.flag("attention_bias");
-  config.qkv_bias = family.model_type == "qwen2" || config.output_bias;
-  config.mlp_bias = family.model_type == "llama" && settings.flag("mlp_bias");
   config.qk_norm = family.qk_norm;
-  read_rope(settings, config);
-
-  const std::optional<DType> dtype = float_dtype_named(settings.word("dtype", "float32"));
-  settings.refuse_if(!dtype, "dtype", "float32, bfloat16 and float16");
-  config.dtype = *dtype;
+  config.dtype = read_dtype(settings);
 
   add_eos_tokens(settings, config);
   const std::filesystem::path generation = folder / "generation_config.json";
-  if (std::filesystem::exists(generation)) add_eos_tokens(Settings(generation), config);
+  if (is_listed(generation)) add_eos_tokens(Settings::read(generation), config);
   return config;
 }
 

@@ -41,6 +41,11 @@ WeightTable Llama::weight_table() {
     }
     projection(layer.output, config_.output_bias, {{"self_attn.o_proj", {hidden, q}}});
     norm(layer.mlp_norm, "post_attention_layernorm", hidden);
+    if (config_.layers[index].has_experts) {
+      const WeightTable experts = layer.experts.weight_table(config_, text("model.layers.{}.mlp", index));
+      table.insert(table.end(), experts.begin(), experts.end());
+      continue;
+    }
     projection(layer.gate_up, config_.mlp_bias, {{"mlp.gate_proj", {inner, hidden}}, {"mlp.up_proj", {inner, hidden}}});
     projection(layer.down, config_.mlp_bias, {{"mlp.down_proj", {hidden, inner}}});
   }
@@ -75,17 +80,29 @@ void Llama::forward(CallSink& sink, const Batch& batch, const Tensor& hidden) co
                                     .value = heads.narrow(1, q_heads + kv_heads, kv_heads),
                                     .query_norm = layer.query_norm,
                                     .key_norm = layer.key_norm,
-                                    .epsilon = epsilon});
+                                    .epsilon = epsilon,
+                                    .window = config_.layers[index].window});
     sink.call(ops::Linear{attended, layer.output.weight, layer.output.bias, hidden});
-
-    const Tensor gated = activations(config_.intermediate_size);
-    sink.call(ops::AddNormLinear{hidden, residual, layer.mlp_norm, epsilon, layer.gate_up.weight, layer.gate_up.bias,
-                                 /*gated=*/true, gated});
-    sink.call(ops::Linear{gated, layer.down.weight, layer.down.bias, hidden});
+    feed_forward(sink, layer, hidden, residual);
   }
 
   sink.set_layer({});
   sink.call(ops::FusedAddRmsNorm{hidden, residual, final_norm_, epsilon});
+}
+
+void Llama::feed_forward(CallSink& sink, const Layer& layer, const Tensor& hidden, const Tensor& residual) const {
+  const double epsilon = config_.rms_norm_eps;
+  if (layer.experts.router) {
+    const Tensor router_logits = sink.temporary(hidden.dtype, hidden.shape.with(1, config_.num_experts));
+    sink.call(ops::AddNormLinear{hidden, residual, layer.mlp_norm, epsilon, layer.experts.router, /*bias=*/{},
+                                 /*gated=*/false, router_logits});
+    layer.experts.mix(sink, config_, router_logits, hidden);
+    return;
+  }
+  const Tensor gated = sink.temporary(hidden.dtype, hidden.shape.with(1, config_.intermediate_size));
+  sink.call(ops::AddNormLinear{hidden, residual, layer.mlp_norm, epsilon, layer.gate_up.weight, layer.gate_up.bias,
+                               /*gated=*/true, gated});
+  sink.call(ops::Linear{gated, layer.down.weight, layer.down.bias, hidden});
 }
 
 Tensor Llama::logits(CallSink& sink, const Tensor& hidden) const {

@@ -2,11 +2,12 @@
 
 #include "models/batch.h"
 #include "models/config.h"
+#include "models/experts.h"
 #include "models/weights.h"
 
 namespace tenon {
 
-/// Llama, and Qwen2 and Qwen3, which add biases and per-head norms to it.
+/// Llama, and the families that add to it: Mistral (windows), Qwen2 (biases), Qwen3 (per-head norms), Qwen3-MoE.
 class Llama {
  public:
   static constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
@@ -37,7 +38,11 @@ class Llama {
     Tensor mlp_norm;
     Projection gate_up;
     Projection down;
+    Experts experts;  ///< In place of gate_up and down.
   };
+
+  /// Adds `hidden` to `residual`, and replaces it with the output of the layer's MLP or experts.
+  void feed_forward(CallSink& sink, const Layer& layer, const Tensor& hidden, const Tensor& residual) const;
 
   ModelConfig config_;
   Tensor embedding_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/device.h"
@@ -16,6 +17,8 @@ struct Weight {
 
   Tensor* tensor;
   std::vector<Part> parts;
+  /// One tensor that a checkpoint may hold in place of all the parts, with the same values in the same order.
+  std::optional<Part> stacked = {};
 
   Dims shape() const;
 };

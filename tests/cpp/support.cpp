@@ -38,6 +38,7 @@ TemporaryFolder::TemporaryFolder() {
 
 void TemporaryFolder::write(const std::filesystem::path& name, std::string_view content) const {
   std::filesystem::create_directories((folder / name).parent_path());
+  std::filesystem::remove(folder / name);  // Some file systems flush a file that is truncated and rewritten.
   std::ofstream(folder / name) << content;
 }
 

@@ -32,11 +32,18 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 150}
+# Rounding flips a near tie between two experts in any program. With many chosen, as in real models, the last one
+# weighs little. With few, a handful of flips would decide the mean error of a half type, for us or against us.
+EXPERTS = {"num_experts": 32, "num_experts_per_tok": 12, "moe_intermediate_size": 24}
+
 FAMILIES = {
     "llama": (transformers.LlamaConfig, {"num_attention_heads": 6, "attention_bias": True, "mlp_bias": True}),
     "llama3": (transformers.LlamaConfig, {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
     "qwen2": (transformers.Qwen2Config, {"num_attention_heads": 3, "num_key_value_heads": 1}),
     "qwen3": (transformers.Qwen3Config, {"head_dim": 128, "tie_word_embeddings": True}),
+    "mistral": (transformers.MistralConfig, {"sliding_window": 40, "rope_parameters": YARN_ROPE}),
+    "qwen3_moe": (transformers.Qwen3MoeConfig, EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": True}),
 }
 
 

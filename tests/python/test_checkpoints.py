@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 import struct
 
 import pytest
 import torch
+import transformers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -13,20 +15,30 @@ from safetensors.torch import load_file, save_file
 import tenon
 from support import (
     LLAMA3_ROPE,
+    VOCAB_SIZE,
+    YARN_ROPE,
     assert_right_in_float32,
     edit_json,
     generate,
     open_judge,
     open_llm,
     random_prompts,
+    save_tokenizer,
     scores,
+    seeded_model,
 )
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
+ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
 
 
 def fingerprint(folder):
     return scores(generate(open_llm(folder, dtype="float32"), random_prompts(200))[0]).tolist()
+
+
+def assert_right(folder, device="cpu"):
+    llm = open_llm(folder, device, dtype="float32", max_num_batched_tokens=100)
+    assert_right_in_float32(open_judge(folder), generate(llm, random_prompts(66, 250)))
 
 
 def edit_tensors(folder, change):
@@ -49,9 +61,22 @@ def assert_refused(folder, *parts):
         tenon.LLM(folder, device="cpu")
 
 
-def test_rope_settings_read_alike_from_transformers_4_and_5(editable):
+@pytest.mark.parametrize(
+    "rope",
+    [
+        LLAMA3_ROPE,
+        {"rope_type": "linear", "factor": 2.5},
+        YARN_ROPE,
+        YARN_ROPE | {"attention_factor": 0.8, "beta_fast": 8, "beta_slow": 2, "truncate": False},
+        YARN_ROPE | {"mscale": 2.0, "mscale_all_dim": 0.5, "factor": None},
+    ],
+    ids=["llama3", "linear", "yarn", "yarn-tuned", "yarn-mscale"],
+)
+def test_rope_settings_are_right_and_read_alike_from_transformers_4_and_5(editable, rope):
     config = editable / "config.json"
-    edit_json(config, rope_parameters=LLAMA3_ROPE)
+    rope = rope | {"rope_theta": 500000.0}
+    edit_json(config, rope_parameters=rope)
+    assert_right(editable)
     scaled = fingerprint(editable)
     edit_json(config, rope_parameters={"rope_type": "default", "rope_theta": 500000.0})
     plain = fingerprint(editable)
@@ -59,8 +84,62 @@ def test_rope_settings_read_alike_from_transformers_4_and_5(editable):
 
     edit_json(config, rope_parameters=None, rope_theta=500000)
     assert fingerprint(editable) == plain
-    edit_json(config, rope_scaling={key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"})
+    edit_json(config, rope_scaling={key.removeprefix("rope_"): rope[key] for key in rope if key != "rope_theta"})
     assert fingerprint(editable) == scaled
+
+
+@pytest.mark.parametrize("rope", [{"rope_type": "linear", "factor": 6}, YARN_ROPE], ids=["linear", "yarn"])
+def test_rope_scaling_lengthens_the_context(editable, rope):
+    edit_json(editable / "config.json", max_position_embeddings=100, rope_parameters=rope)
+    assert_right(editable)
+    with pytest.raises(ValueError, match="max_model_len must be 2 to 600"):
+        open_llm(editable, max_model_len=601)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "slides"),
+    [
+        ("qwen3", {"use_sliding_window": True, "max_window_layers": 2, "layer_types": None}, True),
+        ("qwen3", {"use_sliding_window": False, "max_window_layers": 0, "layer_types": None}, False),
+        ("qwen2", {"use_sliding_window": True, "layer_types": ALTERNATING}, True),
+        ("qwen3_moe", {"use_sliding_window": True, "max_window_layers": 3}, True),
+        ("mistral", {"sliding_window": 2}, True),
+        ("mistral", {"architectures": ["MinistralForCausalLM"], "layer_types": ALTERNATING}, True),
+        ("llama", {}, False),
+    ],
+)
+def test_windows_cover_the_layers_that_they_do_in_transformers(checkpoints, tmp_path, family, changes, slides, device):
+    folder = shutil.copytree(checkpoints(family), tmp_path / "model")
+    edit_json(folder / "config.json", **{"sliding_window": 70} | changes)
+    assert_right(folder, device)
+    assert (fingerprint(folder) != fingerprint(checkpoints(family))) == slides
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"decoder_sparse_step": 2, "norm_topk_prob": True}, {"num_experts_per_tok": 8}], ids=str
+)
+def test_experts_load_alike_one_by_one_and_stacked(tmp_path, changes, device):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 72}
+    config = transformers.Qwen3MoeConfig(vocab_size=VOCAB_SIZE, **sizes | experts | changes)
+    model = seeded_model(config, deviation=0.1)
+    model.save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    one_by_one = load_file(tmp_path / "model.safetensors")
+    assert "model.layers.1.mlp.experts.7.up_proj.weight" in one_by_one
+    assert_right(tmp_path, device)
+    expected = fingerprint(tmp_path)
+
+    stacked, name = model.state_dict(), "model.layers.1.mlp.experts.gate_up_proj"
+    save_file(stacked, tmp_path / "model.safetensors")
+    assert fingerprint(tmp_path) == expected
+    save_file(stacked | {name: stacked[name].mT.contiguous()}, tmp_path / "model.safetensors")
+    assert_refused(tmp_path, name, "[8, 64, 144]", "[8, 144, 64]")
+    save_file(one_by_one | {name: stacked[name]}, tmp_path / "model.safetensors")
+    assert_refused(tmp_path, "experts.0.gate_proj", "both", name)
+    del one_by_one["model.layers.1.mlp.experts.7.up_proj.weight"]
+    save_file(one_by_one, tmp_path / "model.safetensors")
+    assert_refused(tmp_path, "experts.7.up_proj", "missing")
 
 
 def test_a_byte_order_mark_crlf_and_symlinks_change_nothing(checkpoint, editable):
@@ -72,10 +151,34 @@ def test_a_byte_order_mark_crlf_and_symlinks_change_nothing(checkpoint, editable
     assert fingerprint(editable) == fingerprint(checkpoint)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_weights_stored_in_a_half_type_are_widened(editable, dtype):
-    edit_tensors(editable, lambda tensors: tensors.update({name: t.to(dtype) for name, t in tensors.items()}))
-    assert_right_in_float32(open_judge(editable), generate(open_llm(editable, dtype="float32"), random_prompts(20)))
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"])
+def test_weights_of_any_float_type_read_as_pytorch_converts_them(editable, dtype):
+    def convert(dtype):
+        edit_tensors(editable, lambda tensors: tensors.update({name: t.to(dtype) for name, t in tensors.items()}))
+
+    edit_json(editable / "config.json", dtype=None, torch_dtype=dtype)
+    convert(getattr(torch, dtype))
+    stored = fingerprint(editable)
+    convert(torch.float32)
+    assert stored == fingerprint(editable)
+
+
+def test_tied_embeddings_may_be_stored_under_the_name_of_the_head(checkpoint, editable):
+    edit_tensors(editable, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
+    assert fingerprint(editable) == fingerprint(checkpoint)
+
+
+def test_quantisation_scales_are_refused_even_if_the_config_is_silent(editable):
+    edit_tensors(editable, lambda tensors: tensors.update({K_PROJ + "_scale_inv": torch.ones(1)}))
+    assert_refused(editable, K_PROJ + "_scale_inv", "quantis")
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors"])
+@pytest.mark.parametrize("target", ["../blobs/0f3a", None], ids=["dangling", "loop"])
+def test_a_broken_link_is_named(editable, name, target):
+    (editable / name).unlink()
+    (editable / name).symlink_to(target or name)
+    assert_refused(editable, name, target or "symbolic links")
 
 
 def test_a_tied_head_may_be_stored_again_and_wins_if_it_differs(checkpoint, editable, caplog):
@@ -125,7 +228,12 @@ def test_a_missing_shard_is_named_and_none_may_lie_outside(editable):
         ({"head_dim": 33}, ["config.json", "head size", "33"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
-        ({"use_sliding_window": True}, ["use_sliding_window"]),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["dynamic"]),
+        ({"rope_scaling": {"type": "yarn"}}, ["factor", "missing"]),
+        ({"is_causal": False}, ["is_causal"]),
+        ({"layer_types": ALTERNATING}, ["layer_types", "sliding_window"]),
+        ({"layer_types": ["linear_attention"] * 3}, ["layer_types", "linear_attention"]),
+        ({"layer_types": ["full_attention"]}, ["layer_types", "every layer"]),
         ({"hidden_size": None}, ["hidden_size", "missing"]),
         ({"hidden_size": "big"}, ["hidden_size", "big"]),
         ({"num_hidden_layers": 10**9}, ["num_hidden_layers", "4096"]),

@@ -115,3 +115,15 @@ def test_the_qwen3_shape_errs_no_more_than_transformers_on_cuda(full_size, dtype
     llm = open_llm(full_size, "cuda", dtype=dtype, skip_tokenizer_init=True, max_num_seqs=batch)
     results = generate(llm, random_prompts(*range(20, 220, 10), vocab_size=150_000), 100)
     assert_right_in_half(full_size, "cuda", dtype, results)
+
+
+def test_the_qwen3_moe_shape_errs_no_more_than_transformers_on_cuda(tmp_path):
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    # The defaults are Qwen3-30B-A3B's sizes.
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=2, vocab_size=20_000, head_dim=128, norm_topk_prob=True)
+    with torch.device("cuda"):
+        seeded_model(config, deviation=0.02).bfloat16().save_pretrained(tmp_path)
+    llm = open_llm(tmp_path, "cuda", dtype="bfloat16", skip_tokenizer_init=True)
+    results = generate(llm, random_prompts(*range(100, 500, 25), vocab_size=20_000), 100)
+    assert_right_in_half(tmp_path, "cuda", "bfloat16", results)

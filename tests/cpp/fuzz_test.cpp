@@ -1,0 +1,148 @@
+// Seeded mutations of a small checkpoint. Each must be refused with InvalidInput, or give a model that can be read.
+// TENON_FUZZ_ROUNDS lengthens the run.
+#include <cstdlib>
+#include <cstring>
+#include <random>
+
+#include "models/open_model.h"
+#include "models/rope.h"
+#include "support.h"
+
+namespace tenon {
+namespace {
+
+constexpr std::string_view kSizes = R"("vocab_size": 6, "hidden_size": 4, "intermediate_size": 2, "head_dim": 4,
+    "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64)";
+
+constexpr std::array kConfigs = {
+    R"("architectures": ["Qwen3MoeForCausalLM"], "num_experts": 2, "num_experts_per_tok": 1, "mlp_only_layers": [0],
+       "moe_intermediate_size": 2, "decoder_sparse_step": 1, "tie_word_embeddings": true, "eos_token_id": [1, 2],
+       "rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 32, "beta_slow": 1, "mscale": 1,
+       "mscale_all_dim": 2, "truncate": false, "original_max_position_embeddings": 16}, "rope_theta": 1e6)",
+    R"("model_type": "qwen2", "use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1,
+       "torch_dtype": "bfloat16", "rms_norm_eps": 1e-6, "rope_parameters": {"rope_type": "linear", "factor": 2})",
+    R"("model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"], "rope_parameters":
+       {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "rope_theta": 5e5})"};
+
+// clang-format off
+constexpr std::array kValues = {
+    "0", "1", "2", "3", "-1", "0.5", "16", "4097", "16777216", "2147483648", "9223372036854775807",
+    "9223372036854775808", "18446744073709551616", "1e-15", "1e15", "1e-320", "1e308", "1e999", "NaN", "-Infinity",
+    "null", "true", "[]", "{}", "[[1]]", "[1,1,1,1,1,1,1]", "[0,4611686018427387904]", R"("")", R"("\u0000")",
+    R"("\ud800")", R"("F64")", R"("F16")", R"("F8_E4M3")", R"("I8")", R"("yarn")", R"("../x")", R"("/")", R"(".")"};
+// clang-format on
+
+class Fuzz : public testing::Test {
+ protected:
+  size_t below(size_t end) { return random_() % end; }
+
+  /// Mostly swaps a value for an awkward one, which keeps the JSON valid and so gets past the parser.
+  std::string mutated(std::string content) {
+    for (size_t edits = 1 + below(2); edits > 0 && !content.empty(); --edits) {
+      const size_t at = below(content.size());
+      const size_t mark = content.find_first_of(below(2) == 0 ? ":" : ":[", at);
+      const size_t kind = below(16);
+      if (kind == 0) content.resize(at);
+      if (kind == 1) content[at] = static_cast<char>(below(256));
+      if (kind == 2) content.erase(at, below(20));
+      if (kind == 3) content.insert(at, content.substr(below(content.size()), below(40)));
+      if (kind < 4 || mark == std::string::npos) continue;
+      content.replace(mark + 1, content.find_first_of(",]}", mark) - mark - 1, kValues[below(kValues.size())]);
+    }
+    return content;
+  }
+
+  static std::string config(size_t index) { return text("{{{}, {}}}", kSizes, kConfigs[index]); }
+
+  /// Holds every weight of the first config, with the experts stacked.
+  void make_header() {
+    model.write("config.json", config(0));
+    const OpenModel opened = open_model(model.folder, "dummy", 0, {});
+    std::vector<std::string> entries = {R"("__metadata__": {"format": "pt"})"};
+    for (const Weight& weight : opened.model->weight_table()) {
+      for (const auto& [name, shape] : weight.stacked ? std::vector{*weight.stacked} : weight.parts) {
+        const int64_t begin = std::exchange(data_bytes, data_bytes + 2 * shape.product());
+        entries.push_back(text(R"("{}": {{"dtype": "BF16", "shape": {}, "data_offsets": [{}, {}]}})", name, shape,
+                               begin, data_bytes));
+      }
+    }
+    header = text("{{{}}}", joined(entries));
+  }
+
+  std::string safetensors(const std::string& json) const {
+    const uint64_t length = json.size();
+    std::string prefix(sizeof(length), '\0');
+    std::memcpy(prefix.data(), &length, sizeof(length));
+    return prefix + json + std::string(data_bytes, '\x3C');
+  }
+
+  void read_everything() const {
+    const OpenModel opened = open_model(model.folder, "auto", 0, [](const std::string&) {});
+    for (const Weight& weight : opened.model->weight_table()) {
+      for (const auto& [name, shape] : weight.parts) {
+        std::vector<float> values(shape.product());
+        const Tensor rows = Tensor::contiguous(host_device(), values.data(), DType::kFloat32, shape);
+        ASSERT_NO_THROW(opened.source->read(name, 0, rows)) << "whatever is wrong must be refused on opening";
+      }
+    }
+  }
+
+  /// A run in which nearly all inputs meet one fate would show little.
+  static void run(const std::function<void()>& attempt) {
+    const char* asked = std::getenv("TENON_FUZZ_ROUNDS");  // NOLINT(concurrency-mt-unsafe)
+    const int64_t rounds = asked != nullptr ? std::stol(asked) : 600;
+    int64_t refused = 0;
+    for (int64_t round = 0; round < rounds && !HasFailure(); ++round) {
+      SCOPED_TRACE(round);
+      try {
+        attempt();
+      } catch (const InvalidInput&) {
+        ++refused;
+      }
+    }
+    EXPECT_GT(refused, rounds / 100);
+    EXPECT_GT(rounds - refused, rounds / 100);
+  }
+
+  TemporaryFolder model;
+  std::string header;
+  int64_t data_bytes = 0;
+
+ private:
+  std::mt19937_64 random_{5};  // NOLINT(*-random-generator-seed,cert-msc*)
+};
+
+TEST_F(Fuzz, Configs) {
+  run([&] {
+    const std::string original = config(below(kConfigs.size()));
+    const bool as_overrides = below(4) == 0;
+    model.write("config.json", as_overrides ? config(below(kConfigs.size())) : mutated(original));
+    const OpenModel opened = open_model(model.folder, "dummy", 0, {}, as_overrides ? mutated(original) : "");
+    for (const Weight& weight : opened.model->weight_table()) ASSERT_GT(weight.shape().product(), 0);
+    for (const float value : rope_table(opened.model->config(), 3)) ASSERT_TRUE(std::isfinite(value));
+  });
+}
+
+TEST_F(Fuzz, SafetensorsFiles) {
+  make_header();
+  run([&] {
+    std::string content = below(4) == 0 ? mutated(safetensors(header)) : safetensors(mutated(header));
+    if (below(16) == 0 && content.size() > 8) content[below(8)] = static_cast<char>(below(256));
+    model.write("model.safetensors", content);
+    read_everything();
+  });
+}
+
+TEST_F(Fuzz, ShardIndexes) {
+  make_header();
+  model.write("a.safetensors", safetensors(header));
+  run([&] {
+    model.write(
+        "model.safetensors.index.json",
+        mutated(R"({"metadata": {"total_size": 9}, "weight_map": {"x": "a.safetensors", "y": "a.safetensors"}})"));
+    read_everything();
+  });
+}
+
+}  // namespace
+}  // namespace tenon
