@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -34,13 +35,16 @@ struct EngineOptions {
   std::filesystem::path trace;
   bool strict = false;
   bool deterministic = false;
+  bool enable_prefix_caching = true;
+  bool enforce_eager = false;
+  std::string hf_overrides;  ///< A JSON object that is merged over config.json.
   /// If empty, warnings go to standard error.
   std::function<void(const std::string& message)> on_warning;
   /// An exception from it stops the load.
   std::function<void(int64_t loaded_bytes, int64_t total_bytes)> on_load_progress;
 };
 
-/// Decoding is greedy.
+/// The fields mean what vLLM's do. The defaults are greedy, whatever generation_config.json says.
 struct SamplingParams {
   /// Nothing means until max_model_len, which always ends a request.
   std::optional<int64_t> max_tokens = 16;
@@ -51,6 +55,20 @@ struct SamplingParams {
   std::optional<int64_t> logprobs;
   /// The same for the prompt's tokens.
   std::optional<int64_t> prompt_logprobs;
+  /// No token that would end the request is picked until there are this many.
+  int64_t min_tokens = 0;
+
+  // These apply in this order.
+  std::map<TokenId, float> logit_bias;
+  float repetition_penalty = 1;
+  float frequency_penalty = 0;
+  float presence_penalty = 0;
+  float temperature = 0;
+  float min_p = 0;
+  int64_t top_k = 0;
+  float top_p = 1;
+  /// A draw depends on this and the token's position. If unset, it comes from the engine's seed and the request's id.
+  std::optional<int64_t> seed;
 };
 
 struct Logprob {
@@ -72,9 +90,23 @@ struct TokenOutput {
   Logprobs logprobs;
   /// Comes with a request's first token, and starts at the prompt's second.
   std::vector<Logprobs> prompt_logprobs;
+  int64_t num_cached_tokens = 0;  ///< Of the prompt.
 };
 
-/// Runs one model on one device, from token ids to token ids. Use it from one thread at a time.
+struct EngineStats {
+  int64_t num_waiting = 0;
+  int64_t num_running = 0;
+  int64_t num_kv_blocks = 0;
+  int64_t num_used_kv_blocks = 0;  ///< By running requests. The rest may hold cached prefixes.
+  // Totals since the engine started.
+  int64_t num_prompt_tokens = 0;
+  int64_t num_cached_tokens = 0;  ///< The prompt tokens that the prefix cache supplied.
+  int64_t num_generated_tokens = 0;
+  int64_t num_preemptions = 0;
+};
+
+/// Runs one model on one device, from token ids to token ids. One thread at a time may call `step`. Any thread may call
+/// the rest meanwhile, and does not wait for the step.
 class Engine {
  public:
   /// Throws InvalidInput for options, files or a device that cannot be used.
@@ -83,14 +115,18 @@ class Engine {
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
 
+  /// Throws what add_request would.
+  void check_request(std::span<const TokenId> prompt, const SamplingParams& params) const;
   /// Queues a request, or throws InvalidInput and changes nothing.
   RequestId add_request(std::vector<TokenId> prompt, SamplingParams params);
-  /// Drops a request and frees its cache. Does nothing for one that has ended.
+  /// Drops a request and frees its cache, once any step has ended. Does nothing for one that has ended.
   void abort_request(RequestId request_id);
   void abort_all_requests();
   bool has_unfinished_requests() const;
+  EngineStats stats() const;
 
   /// Runs one batch. The result, which may be empty, is valid until the next step.
+  /// If it throws, every request is kept, and a later step computes it again.
   std::span<const TokenOutput> step();
 
   /// What "auto" came to.

@@ -2,29 +2,86 @@
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <chrono>
+#include <unordered_map>
 
 #include "bindings.h"
+#include "engine/engine_loop.h"
 #include "engine/explanation.h"
+#include "engine/request_checks.h"
 #include "models/config.h"
 
 namespace tenon {
 namespace {
 
-/// Steps without Python until the time is up or the work is done.
-std::vector<TokenOutput> advance(Engine& engine, double seconds) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
-  std::vector<TokenOutput> outputs;
-  while (engine.has_unfinished_requests()) {
-    const std::span<const TokenOutput> step = engine.step();
-    outputs.insert(outputs.end(), step.begin(), step.end());
-    if (std::chrono::steady_clock::now() >= deadline) break;
+// A provider written in Python takes the GIL in the middle of a step, so nothing may wait for the engine with it.
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+class OwnedLoop {
+ public:
+  explicit OwnedLoop(const EngineOptions& options) : loop_(std::make_unique<EngineLoop>(options)) {}
+  OwnedLoop(const OwnedLoop&) = delete;
+  OwnedLoop& operator=(const OwnedLoop&) = delete;
+
+  ~OwnedLoop() {
+    if (getpid() != process_) {
+      std::ignore = loop_.release();  // A forked child has neither the threads that wait on it nor its device.
+    } else {
+      const nb::gil_scoped_release unlocked;
+      loop_.reset();
+    }
   }
-  return outputs;
+
+  EngineLoop* operator->() const { return loop_.get(); }
+
+ private:
+  std::unique_ptr<EngineLoop> loop_;
+  pid_t process_ = getpid();
+};
+
+/// What one request has produced since the last delivery. Python then works for each request, not for each token.
+struct Progress {
+  RequestId request_id = 0;
+  std::vector<TokenId> token_ids;
+  std::vector<Logprobs> logprobs;
+  std::vector<Logprobs> prompt_logprobs;
+  std::optional<std::string> finish_reason;
+  int64_t num_cached_tokens = 0;
+};
+
+struct Delivery {
+  std::vector<Progress> progress;
+  std::exception_ptr failure;
+  RequestId first_spared;
+};
+
+std::optional<Delivery> collect(const OwnedLoop& loop, double patience_seconds) {
+  const std::chrono::duration<double> patience(patience_seconds);
+  auto collected = loop->collect(std::chrono::duration_cast<std::chrono::microseconds>(patience));
+  if (!collected) return {};
+  Delivery delivery{{}, collected->failure, collected->first_spared};
+  std::unordered_map<RequestId, size_t> places;
+  for (TokenOutput& output : collected->outputs) {
+    const auto [place, is_new] = places.try_emplace(output.request_id, places.size());
+    if (is_new) {
+      delivery.progress.push_back({.request_id = output.request_id,
+                                   .prompt_logprobs = std::move(output.prompt_logprobs),
+                                   .num_cached_tokens = output.num_cached_tokens});
+    }
+    Progress& progress = delivery.progress[place->second];
+    progress.token_ids.push_back(output.token_id);
+    if (!output.logprobs.empty()) progress.logprobs.push_back(std::move(output.logprobs));
+    if (output.finish_reason == FinishReason::kStop) progress.finish_reason = "stop";
+    if (output.finish_reason == FinishReason::kLength) progress.finish_reason = "length";
+  }
+  return delivery;
 }
 
 void bind_options(const nb::module_& module) {
@@ -46,6 +103,9 @@ void bind_options(const nb::module_& module) {
       .def_rw("trace", &EngineOptions::trace)
       .def_rw("strict", &EngineOptions::strict)
       .def_rw("deterministic", &EngineOptions::deterministic)
+      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
+      .def_rw("enforce_eager", &EngineOptions::enforce_eager)
+      .def_rw("hf_overrides", &EngineOptions::hf_overrides)
       .def_rw("on_warning", &EngineOptions::on_warning)
       .def_rw("on_load_progress", &EngineOptions::on_load_progress);
 
@@ -55,7 +115,18 @@ void bind_options(const nb::module_& module) {
       .def_rw("ignore_eos", &SamplingParams::ignore_eos)
       .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
       .def_rw("logprobs", &SamplingParams::logprobs, nb::arg().none())
-      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs, nb::arg().none());
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs, nb::arg().none())
+      .def_rw("min_tokens", &SamplingParams::min_tokens)
+      .def_rw("logit_bias", &SamplingParams::logit_bias)
+      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
+      .def_rw("temperature", &SamplingParams::temperature)
+      .def_rw("min_p", &SamplingParams::min_p)
+      .def_rw("top_k", &SamplingParams::top_k)
+      .def_rw("top_p", &SamplingParams::top_p)
+      .def_rw("seed", &SamplingParams::seed, nb::arg().none())
+      .def("check", &check_params);
 }
 
 void bind_outputs(const nb::module_& module) {
@@ -64,15 +135,57 @@ void bind_outputs(const nb::module_& module) {
       .def_ro("logprob", &Logprob::logprob)
       .def_ro("rank", &Logprob::rank);
 
-  nb::class_<TokenOutput>(module, "TokenOutput")
-      .def_ro("request_id", &TokenOutput::request_id)
-      .def_ro("token_id", &TokenOutput::token_id)
-      .def_ro("logprobs", &TokenOutput::logprobs)
-      .def_ro("prompt_logprobs", &TokenOutput::prompt_logprobs)
-      .def_prop_ro("finish_reason", [](const TokenOutput& output) -> std::optional<std::string> {
-        if (output.finish_reason == FinishReason::kNone) return {};
-        return output.finish_reason == FinishReason::kStop ? "stop" : "length";
+  nb::class_<Progress>(module, "Progress")
+      .def_ro("request_id", &Progress::request_id)
+      .def_ro("token_ids", &Progress::token_ids)
+      .def_ro("logprobs", &Progress::logprobs)
+      .def_ro("prompt_logprobs", &Progress::prompt_logprobs)
+      .def_ro("finish_reason", &Progress::finish_reason)
+      .def_ro("num_cached_tokens", &Progress::num_cached_tokens);
+
+  nb::class_<Delivery>(module, "Delivery")
+      .def_ro("progress", &Delivery::progress)
+      .def_ro("first_spared", &Delivery::first_spared)
+      .def("raise_failure", [](const Delivery& delivery) {
+        if (delivery.failure) std::rethrow_exception(delivery.failure);
       });
+
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("num_waiting", &EngineStats::num_waiting)
+      .def_ro("num_running", &EngineStats::num_running)
+      .def_ro("num_kv_blocks", &EngineStats::num_kv_blocks)
+      .def_ro("num_used_kv_blocks", &EngineStats::num_used_kv_blocks)
+      .def_ro("num_prompt_tokens", &EngineStats::num_prompt_tokens)
+      .def_ro("num_cached_tokens", &EngineStats::num_cached_tokens)
+      .def_ro("num_generated_tokens", &EngineStats::num_generated_tokens)
+      .def_ro("num_preemptions", &EngineStats::num_preemptions);
+}
+
+void bind_loop(const nb::module_& module) {
+  using Loop = const OwnedLoop&;
+  nb::class_<OwnedLoop>(module, "EngineLoop")
+      .def(nb::init<const EngineOptions&>(), WithoutGil())
+      .def("check", [](Loop loop, const std::vector<TokenId>& prompt,
+                       const SamplingParams& params) { loop->engine().check_request(prompt, params); })
+      .def(
+          "add", [](Loop loop, std::vector<EngineLoop::Request> requests) { return loop->add(std::move(requests)); },
+          WithoutGil())
+      .def(
+          "abort",
+          [](Loop loop, const std::vector<RequestId>& ids) {
+            for (const RequestId id : ids) loop->abort(id);
+          },
+          WithoutGil())
+      .def(
+          "run", [](Loop loop) { loop->run(); }, WithoutGil())
+      .def(
+          "stop", [](Loop loop) { loop->stop(); }, WithoutGil())
+      .def("collect", &collect, WithoutGil())
+      .def(
+          "stats", [](Loop loop) { return loop->engine().stats(); }, WithoutGil())
+      .def_prop_ro("device", [](Loop loop) { return loop->engine().device(); })
+      .def_prop_ro("dtype", [](Loop loop) { return loop->engine().dtype(); })
+      .def_prop_ro("max_model_len", [](Loop loop) { return loop->engine().max_model_len(); });
 }
 
 void bind_explanation(nb::module_& module) {
@@ -94,15 +207,10 @@ void bind_engine(nb::module_& module) {
   bind_options(module);
   bind_outputs(module);
   bind_explanation(module);
-  nb::class_<Engine>(module, "Engine")
-      .def(nb::init<const EngineOptions&>(), nb::call_guard<nb::gil_scoped_release>())
-      .def("add_request", &Engine::add_request)
-      .def("abort_all_requests", &Engine::abort_all_requests)
-      .def("advance", &advance, nb::call_guard<nb::gil_scoped_release>())
-      .def_prop_ro("device", &Engine::device)
-      .def_prop_ro("dtype", &Engine::dtype)
-      .def_prop_ro("max_model_len", &Engine::max_model_len);
-  module.def("check_config", [](const std::filesystem::path& folder) { read_config(folder); });
+  bind_loop(module);
+  module.def("check_config", [](const std::filesystem::path& folder, const std::string& hf_overrides) {
+    read_config(folder, hf_overrides);
+  });
 }
 
 }  // namespace tenon

@@ -36,9 +36,19 @@ def refuse_unsupported(owner: str, names: Iterable[str]) -> None:
         raise ValueError(f"Tenon's {owner} does not support {listed}")
 
 
+def json_object(name: str, value: object) -> str:
+    """Empty for None."""
+    if value is not None and not isinstance(value, Mapping):
+        raise ValueError(f"{name} must be a dict, got {type(value).__name__}")
+    try:
+        return json.dumps(dict(value), allow_nan=False) if value else ""
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{name} must hold only what JSON can: {error}") from None
+
+
 def token_ids(name: str, values: Iterable[Any]) -> list[int]:
     try:
-        ids = [operator.index(value) for value in values]
+        ids = list(map(operator.index, values))
     except TypeError:
         raise ValueError(f"{name} must be a list of whole numbers") from None
     if ids and (extreme := max(map(abs, ids))) > _MAX_TOKEN_ID:

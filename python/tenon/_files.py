@@ -17,12 +17,14 @@ def read_text(path: Path) -> str:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     """An absent file reads as an empty object."""
-    if not os.path.lexists(path):
-        return {}
+    return parse_json(read_text(path), str(path)) if os.path.lexists(path) else {}
+
+
+def parse_json(text: str, source: str) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object")
+        raise ValueError(f"{source} must hold a JSON object")
     return content

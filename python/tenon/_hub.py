@@ -1,32 +1,43 @@
 """Finds the folder of a model, and downloads it if it is a hub name."""
 
+import logging
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from tenon import _native
+from tenon import _native, _tokenizer_files
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SETTINGS = ["config.json", "generation_config.json"]
-_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
-def find_model(model: str | os.PathLike[str], *, weights: bool, tokenizer: bool) -> Path:
+def find_model(
+    model: str | os.PathLike[str],
+    *,
+    weights: bool,
+    tokenizer: bool,
+    revision: str | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
+    hf_overrides: str = "",
+) -> Path:
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ValueError(f"model must be a folder or a hub name, got {model!r}")
     folder = Path(os.path.expanduser(model))
     if os.path.isdir(folder):
+        if revision is not None:
+            logging.getLogger("tenon").warning("revision %r means nothing for the folder %s", revision, folder)
         return folder
     if os.path.exists(folder):
         raise ValueError(f"{folder} is a file, but the model must be the folder that holds config.json")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
         raise ValueError(f"the model folder {folder} does not exist")
-    return _download(model, _SETTINGS + (_WEIGHTS if weights else []) + (_TOKENIZER if tokenizer else []))
+    patterns = _SETTINGS + (_WEIGHTS if weights else []) + (_tokenizer_files.FILE_PATTERNS if tokenizer else [])
+    return _download(model, patterns, hf_overrides, revision=revision, cache_dir=download_dir)
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], hf_overrides: str, **source: Any) -> Path:
     import huggingface_hub  # noqa: PLC0415 - slow to import, and a folder does not need it
     from huggingface_hub.utils.tqdm import tqdm  # noqa: PLC0415
 
@@ -37,12 +48,12 @@ def _download(name: str, patterns: list[str]) -> Path:
             super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]
 
     try:
-        config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        config = Path(huggingface_hub.hf_hub_download(name, "config.json", **source))
     except Exception as error:
         raise _download_error(name, error) from error
-    _native.check_config(config.parent)  # Refuses a model that cannot run before its weights are fetched.
+    _native.check_config(config.parent, hf_overrides)  # Refuses a model that cannot run before its weights are fetched.
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=LateBar))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=LateBar, **source))
     except Exception as error:
         raise _download_error(name, error) from error
 

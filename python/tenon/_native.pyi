@@ -19,6 +19,9 @@ class EngineOptions:
     trace: Path
     strict: bool
     deterministic: bool
+    enable_prefix_caching: bool
+    enforce_eager: bool
+    hf_overrides: str
     on_warning: Callable[[str], None]
     on_load_progress: Callable[[int, int], None]
 
@@ -28,29 +31,60 @@ class SamplingParams:
     stop_token_ids: list[int]
     logprobs: int | None
     prompt_logprobs: int | None
+    min_tokens: int
+    logit_bias: dict[int, float]
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    temperature: float
+    min_p: float
+    top_k: int
+    top_p: float
+    seed: int | None
+    def check(self) -> None: ...
 
 class Logprob:
     token_id: int
     logprob: float
     rank: int
 
-class TokenOutput:
+class Progress:
     request_id: int
-    token_id: int
-    finish_reason: str | None
-    logprobs: list[Logprob]
+    token_ids: list[int]
+    logprobs: list[list[Logprob]]
     prompt_logprobs: list[list[Logprob]]
+    finish_reason: str | None
+    num_cached_tokens: int
 
-class Engine:
+class Delivery:
+    progress: list[Progress]
+    first_spared: int
+    def raise_failure(self) -> None: ...
+
+class EngineStats:
+    num_waiting: int
+    num_running: int
+    num_kv_blocks: int
+    num_used_kv_blocks: int
+    num_prompt_tokens: int
+    num_cached_tokens: int
+    num_generated_tokens: int
+    num_preemptions: int
+
+class EngineLoop:
     device: str
     dtype: str
     max_model_len: int
     def __init__(self, options: EngineOptions) -> None: ...
-    def add_request(self, prompt: Sequence[int], params: SamplingParams) -> int: ...
-    def abort_all_requests(self) -> None: ...
-    def advance(self, seconds: float) -> list[TokenOutput]: ...
+    def check(self, prompt: Sequence[int], params: SamplingParams) -> None: ...
+    def add(self, requests: Sequence[tuple[Sequence[int], SamplingParams]]) -> list[int]: ...
+    def abort(self, ids: Sequence[int]) -> None: ...
+    def run(self) -> None: ...
+    def stop(self) -> None: ...
+    def collect(self, patience_seconds: float) -> Delivery | None: ...
+    def stats(self) -> EngineStats: ...
 
-def check_config(folder: Path) -> None: ...
+def check_config(folder: Path, hf_overrides: str) -> None: ...
 
 class ExplainedCall:
     phase: str

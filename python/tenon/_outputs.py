@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Logprob:
     logprob: float
     rank: int
     """The token's place among all tokens at its position, from 1."""
     decoded_token: str | None
+    token_bytes: bytes | None = None
+    """What the token adds to the text, which may be part of a character."""
 
 
 @dataclass
@@ -21,6 +23,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
     """Either "stop" or "length"."""
+    stop_reason: int | str | None = None
+    """The stop string, or the one of `stop_token_ids`, that ended it."""
 
 
 @dataclass

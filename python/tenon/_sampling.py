@@ -1,45 +1,71 @@
 """A request's settings, and the checkpoint's defaults for them."""
 
+import copy
 import logging
-import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
-from tenon._arguments import refuse_unsupported
+from tenon import _native
+from tenon._arguments import assign, refuse_unsupported, token_ids
 from tenon._files import read_optional_json
 
 _log = logging.getLogger("tenon")
 
-# Settings of generation_config.json that change even a greedy answer, and the value of each that does not.
+_MAX_CHOICES = 16384
+_MAX_STOP_STRINGS = 256
+_MAX_STOP_LENGTH = 1024
+
+# Giving any of these takes the decision from the checkpoint.
+_SHAPING = ("temperature", "top_k", "top_p", "min_p")
+_NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+# Settings of generation_config.json that Tenon lacks, and the value of each that changes nothing.
 _NEUTRAL_VALUES = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
     "min_length": 0,
     "min_new_tokens": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
-    "repetition_penalty": 1,
     "stop_strings": [],
     "suppress_tokens": [],
+    "typical_p": 1,
 }
 
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """Settings of one request, as in vLLM. Decoding is greedy, which `temperature=0` or `top_k=1` asks for."""
+    """Settings of one request, as in vLLM. docs/usage.md describes them.
 
+    If none of `temperature`, `top_k`, `top_p` and `min_p` is given, the checkpoint's generation_config.json decides.
+    """
+
+    n: int = 1
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
     max_tokens: int | None = 16
     """None generates until `max_model_len`."""
+    min_tokens: int = 0
     ignore_eos: bool = False
+    stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
     logprobs: int | None = None
     """Report each new token's log-probability, and that of this many likeliest tokens (0 to 20)."""
     prompt_logprobs: int | None = None
+    detokenize: bool = True
     skip_special_tokens: bool = True
 
     def __new__(cls, **settings: object) -> "SamplingParams":
@@ -47,30 +73,50 @@ class SamplingParams:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        if self.temperature is not None and not (_is_number(self.temperature) and self.temperature >= 0):
-            raise ValueError(f"temperature must be 0 or more, got {self.temperature!r}")
-        if self.top_p is not None and not (_is_number(self.top_p) and 0 < self.top_p <= 1):
-            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p!r}")
-        if self.top_k is not None and not (isinstance(self.top_k, numbers.Integral) and self.top_k >= -1):
-            raise ValueError(f"top_k must be a whole number, or 0 or -1 for no limit, got {self.top_k!r}")
+        if not isinstance(self.n, numbers.Integral) or not 1 <= self.n <= _MAX_CHOICES:
+            raise ValueError(f"n must be a whole number from 1 to {_MAX_CHOICES}, got {self.n!r}")
+        for name in ("include_stop_str_in_output", "detokenize", "skip_special_tokens"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, got {getattr(self, name)!r}")
+        if stop_strings(self) and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
+        native_params(self).check()
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+def stop_strings(params: SamplingParams) -> list[str]:
+    strings = [params.stop] if isinstance(params.stop, str) else [] if params.stop is None else params.stop
+    if not isinstance(strings, Sequence) or not all(isinstance(string, str) for string in strings):
+        raise ValueError("stop must be a string or a list of strings")
+    if len(strings) > _MAX_STOP_STRINGS or not all(0 < len(string) <= _MAX_STOP_LENGTH for string in strings):
+        raise ValueError(f"stop takes at most {_MAX_STOP_STRINGS} strings, each of 1 to {_MAX_STOP_LENGTH} characters")
+    return list(strings)
 
 
-def is_greedy(params: SamplingParams) -> bool:
-    """False if the settings leave it to the checkpoint. Raises if they ask for random sampling."""
-    if params.temperature == 0 or params.top_k == 1:
-        return True
-    asked = {
-        "temperature": params.temperature,
-        "top_k": None if params.top_k in (0, -1) else params.top_k,
-        "top_p": None if params.top_p == 1 else params.top_p,
-    }
-    if given := ", ".join(f"{name}={value}" for name, value in asked.items() if value is not None):
-        raise ValueError(f"{given} asks for random sampling, which Tenon lacks; use temperature=0 or top_k=1")
-    return False
+def native_params(params: SamplingParams) -> _native.SamplingParams:
+    given = {name: getattr(params, name) for name in _NEUTRAL_SAMPLING if getattr(params, name) is not None}
+    return assign(
+        _native.SamplingParams(),
+        **_NEUTRAL_SAMPLING | given,
+        seed=params.seed,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        logit_bias=_logit_bias(params.logit_bias),
+        max_tokens=params.max_tokens,
+        min_tokens=params.min_tokens,
+        ignore_eos=params.ignore_eos,
+        stop_token_ids=token_ids("stop_token_ids", [] if params.stop_token_ids is None else params.stop_token_ids),
+        logprobs=params.logprobs,
+        prompt_logprobs=params.prompt_logprobs,
+    )
+
+
+def _logit_bias(biases: object) -> dict[int, float]:
+    if biases is None:
+        return {}
+    if not isinstance(biases, Mapping):
+        raise ValueError(f"logit_bias must map token ids to numbers, got {type(biases).__name__}")
+    keys = (int(key) if isinstance(key, str) and key.isdecimal() else key for key in biases)  # JSON's keys are text.
+    return dict(zip(token_ids("logit_bias's keys", keys), biases.values(), strict=True))
 
 
 class GenerationDefaults:
@@ -78,21 +124,34 @@ class GenerationDefaults:
 
     def __init__(self, folder: Path) -> None:
         file = folder / "generation_config.json"
-        settings = read_optional_json(file)
-        self.max_tokens: int | None = settings.get("max_new_tokens")
+        stored = read_optional_json(file)
+        self.max_tokens: int | None = stored.get("max_new_tokens")
         if self.max_tokens is not None and not (isinstance(self.max_tokens, int) and self.max_tokens >= 1):
             raise ValueError(f"{file}: max_new_tokens must be a whole number from 1, got {self.max_tokens!r}")
-        self._samples = (
-            bool(settings.get("do_sample")) and settings.get("temperature") != 0 and settings.get("top_k") != 1
-        )
-        self._unmet = [name for name, neutral in _NEUTRAL_VALUES.items() if settings.get(name) not in (None, neutral)]
+        # As in Transformers, the others mean nothing without do_sample.
+        names = list(_NEUTRAL_SAMPLING) if stored.get("do_sample") else ["repetition_penalty"]
+        self._sampling: dict[str, Any] = {name: stored[name] for name in names if stored.get(name) is not None}
+        self._is_greedy = not stored.get("do_sample")
+        try:
+            SamplingParams(**self._sampling)
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
+        self._unmet = [name for name, neutral in _NEUTRAL_VALUES.items() if stored.get(name) not in (None, neutral)]
 
-    def check(self, params: SamplingParams) -> None:
-        """Warns, once, of each default that would apply and that Tenon lacks."""
-        if not is_greedy(params) and self._samples:
-            self._unmet.append("do_sample")
-            self._samples = False
-        if self._unmet:
-            unmet = " and ".join(self._unmet)
-            _log.warning("generation_config.json sets %s, which Tenon lacks, so decoding is plain greedy", unmet)
-            self._unmet = []
+    def fill(self, params: SamplingParams) -> SamplingParams:
+        """A checked copy with nothing left to decide. Warns once of defaults that would apply and that Tenon lacks."""
+        filled = copy.copy(params)
+        filled.__post_init__()
+        defaults: dict[str, Any] = _NEUTRAL_SAMPLING
+        if all(getattr(params, name) is None for name in _SHAPING):
+            asks_for_chance = params.seed is not None or params.n > 1
+            defaults = (
+                defaults | self._sampling | ({"temperature": 0.0} if self._is_greedy and not asks_for_chance else {})
+            )
+            if unmet := " and ".join(self._unmet):
+                _log.warning("generation_config.json sets %s, which Tenon does not apply", unmet)
+                self._unmet = []
+        for name, value in defaults.items():
+            if getattr(params, name) is None:
+                setattr(filled, name, value)
+        return filled

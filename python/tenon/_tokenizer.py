@@ -1,75 +1,88 @@
 """Text to token ids and back, by the checkpoint's own files."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import tokenizers
 
 from tenon._chat_template import ChatTemplate
-from tenon._files import read_optional_json, read_text
+from tenon._files import read_text
+from tenon._tokenizer_files import load_backend, named_tokens, read_settings
 
-_ADDED_TOKEN_KEYS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+# Only the library's batch call lets go of the GIL, and it starts threads that a short text does not repay.
+_LONG_TEXT = 10_000
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """GPT-2's: a printable byte stands for itself, and the others take the characters from 256 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + place): byte for place, byte in enumerate(others)}
+
+
+_BYTE_OF_SYMBOL = _byte_level_alphabet()
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        source = read_text(folder / "tokenizer.json")
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(f"{folder / 'tokenizer.json'} is not a valid tokenizer: {error}") from None
-        # Training scripts leave these in the file, and they would cut or pad prompts.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-
-        self._settings = read_optional_json(folder / "tokenizer_config.json")
-        self._add_tokens(self._settings.get("added_tokens_decoder") or {})
-        self._special_tokens: dict[str, str] = {}
-        for name, token in [*read_optional_json(folder / "special_tokens_map.json").items(), *self._settings.items()]:
-            content = token.get("content") if isinstance(token, dict) else token
-            if name.endswith("_token") and isinstance(content, str):
-                self._special_tokens[name] = content
-        eos = self._special_tokens.get("eos_token")
+        self._token_bytes: dict[int, bytes] = {}
+        self._settings = read_settings(folder)
+        self._backend = load_backend(folder, self._settings)
+        self.special_tokens = named_tokens(self._settings)
+        eos = self.special_tokens.get("eos_token")
         self.eos_token_id: int | None = self._backend.token_to_id(eos) if eos else None
-
-    def _add_tokens(self, declared: Any) -> None:
-        """Some checkpoints declare tokens in tokenizer_config.json that their tokenizer.json lacks."""
-        file = self._folder / "tokenizer_config.json"
-        try:
-            for token_id, token in sorted((int(key), entry) for key, entry in declared.items()):
-                if self._backend.id_to_token(token_id) is not None:
-                    continue
-                added = tokenizers.AddedToken(**{key: token[key] for key in _ADDED_TOKEN_KEYS if key in token})
-                self._backend.add_tokens([added])
-                if self._backend.token_to_id(added.content) != token_id:
-                    raise ValueError(f"token {added.content!r} cannot take id {token_id} in tokenizer.json")
-        except (AttributeError, OverflowError, TypeError, ValueError) as error:
-            raise ValueError(f"{file}: added_tokens_decoder cannot be used: {error}") from None
 
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
-        file = self._folder / "chat_template.jinja"
-        source = read_text(file) if file.exists() else self._settings.get("chat_template")
-        if isinstance(source, list):
-            named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
-            source = named.get("default")
-        return ChatTemplate(source, self._special_tokens) if isinstance(source, str) and source.strip() else None
+        return self._read_template("default", self._folder / "chat_template.jinja")
+
+    @cached_property
+    def tool_template(self) -> ChatTemplate | None:
+        """Some checkpoints keep a second template, for conversations with tools."""
+        return self._read_template("tool_use", self._folder / "additional_chat_templates/tool_use.jinja")
+
+    def _read_template(self, name: str, file: Path) -> ChatTemplate | None:
+        stored = self._settings.get("chat_template")
+        if isinstance(stored, list):
+            stored = {entry.get("name"): entry.get("template") for entry in stored if isinstance(entry, dict)}
+        named = stored if isinstance(stored, dict) else {"default": stored}
+        source = read_text(file) if file.exists() else named.get(name)
+        return ChatTemplate(source, self.special_tokens) if isinstance(source, str) and source.strip() else None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
-        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        if len(text) < _LONG_TEXT:
+            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        else:
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
         return ids
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
         return text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text."""
+        if token_id not in self._token_bytes:
+            self._token_bytes[token_id] = self._spell(token_id)
+        return self._token_bytes[token_id]
+
+    def _spell(self, token_id: int) -> bytes:
+        alone = self.decode([token_id])
+        if _BROKEN_CHARACTER in alone:
+            symbols = self._backend.id_to_token(token_id) or ""
+            if byte := _BYTE_FALLBACK.fullmatch(symbols):
+                return bytes.fromhex(byte[1])
+            if all(symbol in _BYTE_OF_SYMBOL for symbol in symbols):
+                return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in symbols)
+        return self.decode([token_id, token_id])[len(alone) :].encode()  # The first may lose a leading space.
 
 
 class Detokenizer:

@@ -275,6 +275,43 @@ def flash_attn_with_kvcache(
     return tuple(made) if return_softmax_lse else made[0]
 
 
+def adjust_logits(
+    logits: _Tensor,
+    starts: _Tensor,
+    lengths: _Tensor,
+    token_ids: _Tensor,
+    counts: _Tensor,
+    biases: _Tensor,
+    repetition_penalties: _Tensor,
+    frequency_penalties: _Tensor,
+    presence_penalties: _Tensor,
+    out: _Tensor,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> None:
+    """Writes the logits to `out` in float32, with vLLM's `logit_bias` and penalties applied to the listed tokens."""
+    penalties = (repetition_penalties, frequency_penalties, presence_penalties)
+    _ops.adjust_logits((logits, starts, lengths, token_ids, counts, biases, *penalties, out), provider, stream)
+
+
+def sample_tokens(
+    logits: _Tensor,
+    temperature: _Tensor,
+    min_p: _Tensor,
+    top_k: _Tensor,
+    top_p: _Tensor,
+    seeds: _Tensor,
+    positions: _Tensor,
+    out: _Tensor,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> None:
+    """Draws a token into `out` for each row whose temperature is above 0, by that row's own settings and seed."""
+    _ops.sample_tokens((logits, temperature, min_p, top_k, top_p, seeds, positions, out), provider, stream)
+
+
 def top_k_top_p_sampling_from_logits(
     logits: _Tensor,
     top_k: _Tensor | int,

@@ -1,7 +1,10 @@
 #include "tenon/engine.h"
 
 #include <cstdio>
+#include <mutex>
 
+#include "core/uniform.h"
+#include "engine/request_checks.h"
 #include "engine/runner.h"
 
 namespace tenon {
@@ -17,84 +20,115 @@ Runner& loaded(Runner& runner, const EngineOptions& options) {
   return runner;
 }
 
-template <class Tokens>
-bool contains(const Tokens& tokens, TokenId token) {
-  return std::ranges::find(tokens, token) != tokens.end();
-}
-
 }  // namespace
 
+// The mutex guards the scheduler, and is not held while the model runs. A batch keeps its sequences and blocks until
+// it ends, so an abort that comes meanwhile waits in a list.
 class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options)
-      : runner(options, warning_handler(options)), scheduler(loaded(runner, options).limits()) {}
+      : runner(options, warning_handler(options)), scheduler_(loaded(runner, options).limits()), seed_(options.seed) {}
 
   RequestId add(std::vector<TokenId> prompt, SamplingParams params) {
-    check(prompt, params);
+    for (const int64_t token : runner.config().eos_token_ids) {
+      const bool can_occur = token >= 0 && token < runner.config().vocab_size;
+      if (can_occur && !params.ignore_eos) params.stop_token_ids.push_back(static_cast<TokenId>(token));
+    }
+    std::ranges::sort(params.stop_token_ids);
     const int64_t length = std::ssize(prompt);
     const int64_t room = runner.limits().max_model_len - length;
     const int64_t max_length = length + std::min(params.max_tokens.value_or(room), room);
-    scheduler.add({.id = next_id_,
-                   .params = std::move(params),
-                   .tokens = std::move(prompt),
-                   .prompt_length = length,
-                   .max_length = max_length});
+
+    const std::scoped_lock lock(mutex_);
+    params.seed = params.seed.value_or(static_cast<int64_t>(mix_bits(mix_bits(seed_) + next_id_)));
+    scheduler_.add({.id = next_id_,
+                    .params = std::move(params),
+                    .tokens = std::move(prompt),
+                    .prompt_length = length,
+                    .max_length = max_length});
     return next_id_++;
   }
 
-  std::span<const TokenOutput> step() {
-    outputs_.clear();
-    if (scheduler.is_idle()) return {};
-    const Schedule& schedule = scheduler.schedule();
-    runner.run(schedule, outputs_);
+  /// Nothing means every request.
+  void abort(std::optional<RequestId> id) {
+    const std::scoped_lock lock(mutex_);
+    for (const RequestId each : id ? std::vector{*id} : scheduler_.ids()) leaving_.push_back(each);
+    if (!is_running_) remove_leaving();
+  }
 
+  EngineStats stats() const {
+    const std::scoped_lock lock(mutex_);
+    EngineStats stats = scheduler_.stats();
+    stats.num_generated_tokens = num_generated_tokens_;
+    return stats;
+  }
+
+  std::span<const TokenOutput> step() {
+    std::unique_lock lock(mutex_);
+    require(!is_running_, "another thread is in Engine::step");
+    outputs_.clear();
+    if (scheduler_.is_idle()) return {};
+    const Schedule& schedule = scheduler_.schedule();
+    run(schedule, lock);
+
+    std::ranges::sort(leaving_);
     auto output = outputs_.begin();
     for (const Chunk& chunk : schedule.chunks) {
       const bool sampled = chunk.samples();
       chunk.sequence->num_computed = chunk.end();
       if (sampled) append(*chunk.sequence, *output++);
     }
+    std::erase_if(outputs_, [&](const auto& each) { return std::ranges::binary_search(leaving_, each.request_id); });
+    remove_leaving();
     return outputs_;
   }
 
   Runner runner;
-  Scheduler scheduler;
 
  private:
-  void check(const std::vector<TokenId>& prompt, const SamplingParams& params) const {
-    const int64_t vocab_size = runner.config().vocab_size;
-    require(!prompt.empty(), "the prompt is empty");
-    require(std::ssize(prompt) < runner.limits().max_model_len,
-            "the prompt has {} tokens, but max_model_len is {} and must leave room for the answer", prompt.size(),
-            runner.limits().max_model_len);
-    for (const auto& [name, tokens] : {std::pair("the prompt", &prompt), {"stop_token_ids", &params.stop_token_ids}}) {
-      for (const TokenId token : *tokens) {
-        require(token >= 0 && token < vocab_size, "{} holds token id {}, outside the vocabulary of {}", name, token,
-                vocab_size);
-      }
+  void run(const Schedule& schedule, std::unique_lock<std::mutex>& lock) {
+    is_running_ = true;
+    lock.unlock();
+    const auto resume = [&] {
+      lock.lock();
+      is_running_ = false;
+    };
+    try {
+      runner.run(schedule, outputs_);
+    } catch (...) {
+      resume();
+      scheduler_.recover();
+      remove_leaving();
+      throw;
     }
-    require(params.max_tokens.value_or(1) >= 1, "max_tokens must be at least 1, got {}", params.max_tokens.value_or(1));
-    const int64_t most = std::min(kMaxLogprobs, vocab_size);
-    for (const auto& [name, count] :
-         {std::pair("logprobs", params.logprobs), {"prompt_logprobs", params.prompt_logprobs}}) {
-      require(count.value_or(0) >= 0 && count.value_or(0) <= most, "{} must be 0 to {}, got {}", name, most,
-              count.value_or(0));
-    }
+    resume();
   }
 
   void append(Sequence& sequence, TokenOutput& output) {
+    ++num_generated_tokens_;
     sequence.tokens.push_back(output.token_id);
     output.prompt_logprobs.swap(sequence.prompt_logprobs);
-    const bool is_eos = !sequence.params.ignore_eos && contains(runner.config().eos_token_ids, output.token_id);
-    if (is_eos || contains(sequence.params.stop_token_ids, output.token_id)) {
+    output.num_cached_tokens = sequence.num_cached_tokens.value();
+    if (std::ranges::binary_search(sequence.params.stop_token_ids, output.token_id)) {
       output.finish_reason = FinishReason::kStop;
     } else if (std::ssize(sequence.tokens) == sequence.max_length) {
       output.finish_reason = FinishReason::kLength;
     }
-    if (output.finish_reason != FinishReason::kNone) scheduler.remove(sequence.id);
+    if (output.finish_reason != FinishReason::kNone) scheduler_.remove(sequence.id);
   }
 
+  void remove_leaving() {
+    for (const RequestId id : leaving_) scheduler_.remove(id);
+    leaving_.clear();
+  }
+
+  mutable std::mutex mutex_;
+  Scheduler scheduler_;
+  bool is_running_ = false;
+  std::vector<RequestId> leaving_;
+  uint64_t seed_;
   RequestId next_id_ = 0;
+  int64_t num_generated_tokens_ = 0;
   std::vector<TokenOutput> outputs_;
 };
 
@@ -109,13 +143,23 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
+void Engine::check_request(std::span<const TokenId> prompt, const SamplingParams& params) const {
+  tenon::check_request(prompt, params, impl_->runner.config().vocab_size, max_model_len());
+}
+
 RequestId Engine::add_request(std::vector<TokenId> prompt, SamplingParams params) {
+  check_request(prompt, params);
   return impl_->add(std::move(prompt), std::move(params));
 }
 
-void Engine::abort_request(RequestId request_id) { impl_->scheduler.remove(request_id); }
-void Engine::abort_all_requests() { impl_->scheduler = Scheduler(impl_->runner.limits()); }
-bool Engine::has_unfinished_requests() const { return !impl_->scheduler.is_idle(); }
+bool Engine::has_unfinished_requests() const {
+  const EngineStats now = stats();
+  return now.num_waiting + now.num_running > 0;
+}
+
+void Engine::abort_request(RequestId request_id) { impl_->abort(request_id); }
+void Engine::abort_all_requests() { impl_->abort({}); }
+EngineStats Engine::stats() const { return impl_->stats(); }
 std::span<const TokenOutput> Engine::step() { return impl_->step(); }
 std::string Engine::device() const { return std::string(impl_->runner.device().name()); }
 std::string Engine::dtype() const { return std::string(name_of(impl_->runner.dtype())); }

@@ -11,6 +11,20 @@ class Exchange {
   Exchange(Device& device, int64_t bytes)
       : device_(&device), on_device_(device.allocate(bytes)), on_host_(device.allocate_staging(bytes)) {}
 
+  template <class Record>
+  static Exchange of(Device& device, int64_t count) {
+    return {device, count * int64_t{sizeof(Record)}};
+  }
+
+  /// One member of each of the first `count` records, if that is what the memory holds.
+  template <class Record>
+  Tensor column(DType dtype, size_t member_offset, int64_t count) const {
+    Tensor tensor = Tensor::contiguous(*device_, on_device_.data(), dtype, {count});
+    tensor.offset_bytes = static_cast<int64_t>(member_offset);
+    tensor.strides[0] = int64_t{sizeof(Record)} / size_of(dtype);
+    return tensor;
+  }
+
   /// The next tensor after `used_bytes`, which it advances. The same calls give the same places.
   Tensor carve(int64_t& used_bytes, DType dtype, const Dims& shape) const {
     Tensor tensor = Tensor::contiguous(*device_, on_device_.data(), dtype, shape);
@@ -20,7 +34,7 @@ class Exchange {
   }
 
   template <class T>
-  T* on_host(const Tensor& carved) const {
+  T* on_host(const Tensor& carved = {}) const {
     return reinterpret_cast<T*>(on_host_.data() + carved.offset_bytes);
   }
 

@@ -12,6 +12,8 @@ constexpr int64_t kBlockSizeMultiple = 16;
 constexpr int64_t kMaxCachedTokens = 1 << 30;
 // Left to the system, and to graphs and vendor libraries.
 constexpr double kShareOfFreeMemory = 0.95;
+// On a CPU, a page costs memory once it is touched. Cached prefixes alone would in time touch the whole default pool.
+constexpr int64_t kIdleTokensOnHost = 8192;
 
 int64_t in_range(std::string_view name, int64_t value, int64_t most) {
   require(value >= 1 && value <= most, "{} must be 1 to {}, got {}", name, most, value);
@@ -49,6 +51,9 @@ Limits requested_limits(const EngineOptions& options, const ModelConfig& config,
   const int64_t useful_blocks = limits.max_num_seqs * ceil_div(limits.max_model_len, limits.block_size);
   limits.num_blocks =
       in_range("num_kv_blocks", options.num_kv_blocks.value_or(std::min(useful_blocks, most_blocks)), most_blocks);
+  const bool grows_on_demand = &device == &host_device() && !options.num_kv_blocks;
+  limits.max_idle_blocks = grows_on_demand ? ceil_div(kIdleTokensOnHost, limits.block_size) : limits.num_blocks;
+  limits.enable_prefix_caching = options.enable_prefix_caching;
   return limits;
 }
 

@@ -25,9 +25,10 @@ Runner::Runner(const EngineOptions& options, const Warn& warn)
     : device_(&open_device(registry_, options.device, warn)),
       stream_(device_->create_stream()),
       selector_(registry_, make_policy(options, registry_, *device_, warn)),
-      opened_(open_model(options.model, options.load_format, options.seed, warn)),
+      opened_(open_model(options.model, options.load_format, options.seed, warn, options.hf_overrides)),
       dtype_(options.dtype == "auto" ? config().dtype : parse_float_dtype(options.dtype)),
       limits_(requested_limits(options, config(), *device_)),
+      captures_graphs_(!options.enforce_eager),
       inputs_(*device_, largest_step(), limits_.block_size),
       sampler_(*device_, std::max(limits_.max_num_seqs, kScoredRows)),
       arena_(*device_, *stream_),
@@ -97,7 +98,7 @@ MemoryNeeds Runner::choose_layouts() {
   record(recorder, StepShape{.is_decode = true, .tokens = 1, .sequences = 1, .max_seqlen_q = 1, .pages = 1});
   record(recorder, HeadShape{.scores_prompt = false, .rows = 1});
   record(recorder, largest_step());
-  record(recorder, HeadShape{.scores_prompt = false, .rows = limits_.max_num_seqs});
+  record(recorder, sampler_.largest_pick(limits_.max_num_seqs));
   record(recorder, HeadShape{.scores_prompt = true, .rows = kScoredRows, .num_logprobs = 0});
 
   const std::vector<const Packing*> packings = recorder.agreed_packings();
@@ -139,7 +140,7 @@ void Runner::run_plan(const PlanKey& key) {
     record(recorder, key);
     // Prompts come in too many sizes to repay a capture.
     const auto* step = std::get_if<StepShape>(&key);
-    const bool captures = step == nullptr || step->is_decode;
+    const bool captures = captures_graphs_ && (step == nullptr || step->is_decode);
     return Plan(recorder, *stream_, captures ? Plan::Replay::kGraph : Plan::Replay::kDirect, trace_.get());
   };
   plans_.get(key, build).run(arena_);
@@ -148,26 +149,23 @@ void Runner::run_plan(const PlanKey& key) {
 void Runner::score_prompt(const Chunk& chunk, int64_t first_row) {
   Sequence& sequence = *chunk.sequence;
   const int64_t num_logprobs = sequence.params.prompt_logprobs.value();
-  const int64_t first_target = sequence.num_computed + 1;
-  const int64_t count = std::min(chunk.num_tokens, sequence.prompt_length - first_target);
-  for (int64_t done = 0; done < count; done += kScoredRows) {
-    const int64_t rows = std::min(kScoredRows, count - done);
+  const int64_t end = std::min(chunk.end(), sequence.prompt_length - 1);
+  while (sequence.num_scored < end) {
+    const int64_t rows = std::min(kScoredRows, end - sequence.num_scored);
     const HeadShape shape{.scores_prompt = true, .rows = bucket(rows, 1), .num_logprobs = num_logprobs};
-    sampler_.upload_targets(shape, first_row + done, std::span(sequence.tokens).subspan(first_target + done, rows),
-                            *stream_);
+    sampler_.upload_targets(shape, first_row + sequence.num_scored - sequence.num_computed,
+                            std::span(sequence.tokens).subspan(sequence.num_scored + 1, rows), *stream_);
     run_plan(shape);
     sampler_.download(shape, *stream_);
     for (int64_t row = 0; row < rows; ++row) {
       sequence.prompt_logprobs.push_back(sampler_.logprobs(shape, row, num_logprobs));
     }
+    sequence.num_scored += rows;
   }
 }
 
 void Runner::sample(const Schedule& schedule, int64_t rows, std::vector<TokenOutput>& outputs) {
-  HeadShape shape{.scores_prompt = false, .rows = rows};
-  for (const Chunk& chunk : schedule.chunks) {
-    shape.num_logprobs = std::max(shape.num_logprobs, chunk.sequence->params.logprobs);
-  }
+  const HeadShape shape = sampler_.upload_settings(schedule, rows, *stream_);
   run_plan(shape);
   sampler_.download(shape, *stream_);
   for (int64_t row = 0; row < std::ssize(schedule.chunks); ++row) {
@@ -186,7 +184,7 @@ void Runner::run(const Schedule& schedule, std::vector<TokenOutput>& outputs) {
 
   int64_t first_row = 0;
   for (const Chunk& chunk : schedule.chunks) {
-    if (chunk.sequence->params.prompt_logprobs) score_prompt(chunk, first_row);
+    if (chunk.sequence->awaits_scores()) score_prompt(chunk, first_row);
     first_row += chunk.num_tokens;
   }
   if (std::ranges::any_of(schedule.chunks, &Chunk::samples)) {

@@ -48,6 +48,7 @@ class Runner {
   OpenModel opened_;
   DType dtype_;
   Limits limits_;
+  bool captures_graphs_;
   StepInputs inputs_;
   Sampler sampler_;
   std::vector<Buffer> buffers_;

@@ -1,12 +1,13 @@
 #include "engine/sampler.h"
 
+#include "engine/request_checks.h"
 #include "ops/adapters/select_last_token_hidden.h"
 #include "ops/argmax.h"
 #include "ops/compute_topk_logprobs.h"
 
 namespace tenon {
 
-Sampler::Sampler(Device& device, int64_t max_rows) : exchange_(device, 0) {
+Sampler::Sampler(Device& device, int64_t max_rows) : inputs_(device, max_rows), exchange_(device, 0) {
   exchange_ = Exchange(device, carve({true, max_rows, kMaxLogprobs}).bytes);
 }
 
@@ -32,10 +33,28 @@ void Sampler::record(CallSink& sink, const HeadShape& shape, const Llama& model,
     ops::select_last_token_hidden(sink, selected.unflatten(0, shape.rows), hidden.unflatten(0, 1), input_offsets);
   }
   const Tensor logits = model.logits(sink, selected);
-  if (!shape.scores_prompt) sink.call(ops::Argmax{.input = logits, .dim = -1, .out = t.tokens});
+  if (!shape.scores_prompt) record_pick(sink, shape.pick, logits, t.tokens);
   if (shape.num_logprobs) {
     sink.call(ops::ComputeTopkLogprobs{logits, *shape.num_logprobs, t.tokens, t.top_tokens, t.logprobs, t.ranks});
   }
+}
+
+void Sampler::record_pick(CallSink& sink, const PickShape& shape, const Tensor& logits, const Tensor& tokens) const {
+  Tensor adjusted = logits;
+  if (shape.max_adjustments > 0) {
+    adjusted = sink.temporary(DType::kFloat32, logits.shape);
+    sink.call(inputs_.adjust(logits, adjusted));
+  }
+  if (shape.takes_greatest) sink.call(ops::Argmax{.input = adjusted, .dim = -1, .out = tokens});
+  if (shape.draws) sink.call(inputs_.draw(adjusted, tokens));
+}
+
+HeadShape Sampler::upload_settings(const Schedule& schedule, int64_t rows, Stream& stream) {
+  HeadShape shape{.scores_prompt = false, .rows = rows, .pick = inputs_.upload(schedule, rows, stream)};
+  for (const Chunk& chunk : schedule.chunks) {
+    shape.num_logprobs = std::max(shape.num_logprobs, chunk.sequence->params.logprobs);
+  }
+  return shape;
 }
 
 void Sampler::upload_targets(const HeadShape& shape, int64_t first_row, std::span<const TokenId> tokens,

@@ -2,13 +2,11 @@
 
 #include <span>
 
-#include "engine/exchange.h"
+#include "engine/sampling_inputs.h"
 #include "models/llama.h"
 #include "tenon/engine.h"
 
 namespace tenon {
-
-constexpr int64_t kMaxLogprobs = 20;
 
 /// What a plan of the LM head computes.
 struct HeadShape {
@@ -16,6 +14,7 @@ struct HeadShape {
   bool scores_prompt;
   int64_t rows;
   std::optional<int64_t> num_logprobs;
+  PickShape pick;
 
   auto operator<=>(const HeadShape&) const = default;
 };
@@ -29,6 +28,11 @@ class Sampler {
   void record(CallSink& sink, const HeadShape& shape, const Llama& model, const Tensor& hidden,
               const Tensor& input_offsets) const;
 
+  /// Before a plan that picks tokens, whose shape it gives.
+  HeadShape upload_settings(const Schedule& schedule, int64_t rows, Stream& stream);
+  HeadShape largest_pick(int64_t rows) const {
+    return {.scores_prompt = false, .rows = rows, .pick = inputs_.largest()};
+  }
   /// Before a scoring plan: `tokens[i]` follows row `first_row + i` of the hidden states.
   void upload_targets(const HeadShape& shape, int64_t first_row, std::span<const TokenId> tokens, Stream& stream) const;
   /// After a plan. Waits for the device.
@@ -48,7 +52,9 @@ class Sampler {
   };
 
   Tensors carve(const HeadShape& shape) const;
+  void record_pick(CallSink& sink, const PickShape& shape, const Tensor& logits, const Tensor& tokens) const;
 
+  SamplingInputs inputs_;
   Exchange exchange_;
 };
 

@@ -1,23 +1,11 @@
 #pragma once
 
 #include <list>
+#include <unordered_map>
 
-#include "tenon/engine.h"
+#include "engine/sequence.h"
 
 namespace tenon {
-
-struct Sequence {
-  RequestId id = 0;
-  SamplingParams params;
-  std::vector<TokenId> tokens;  ///< The prompt, then the output.
-  int64_t prompt_length = 0;
-  int64_t max_length = 0;
-  int64_t num_computed = 0;  ///< Tokens whose keys and values are in the cache.
-  std::vector<int32_t> blocks;
-  std::vector<Logprobs> prompt_logprobs;
-
-  int64_t num_pending() const { return std::ssize(tokens) - num_computed; }
-};
 
 /// The next `num_tokens` pending tokens of a sequence.
 struct Chunk {
@@ -29,44 +17,58 @@ struct Chunk {
 };
 
 struct Schedule {
-  bool is_decode = false;
+  bool is_decode = false;  ///< Every chunk is one token of an answer.
   std::vector<Chunk> chunks;
 };
 
 struct SchedulerLimits {
-  int64_t max_num_seqs;
+  int64_t max_num_seqs;  ///< At most max_num_batched_tokens.
   int64_t max_num_batched_tokens;
   int64_t block_size;
   int64_t num_blocks;
+  int64_t max_idle_blocks;  ///< As for BlockPool.
+  bool enable_prefix_caching;
 };
 
-/// First come, first served, with prompts run in chunks before any decoding. A sequence starts only when the blocks
-/// for its greatest length can be promised to it, so none is ever preempted.
+/// First come, first served. Each step gives a token to every sequence that is decoding, and the rest of its budget to
+/// chunks of prompts. When blocks run out, the latest sequence gives up its own and is computed again later. So the
+/// earliest always advances, and none starves.
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerLimits& limits) : limits_(limits) {}
+  explicit Scheduler(const SchedulerLimits& limits);
 
-  /// Its max_length must fit the whole pool.
-  void add(Sequence sequence) { waiting_.push_back(std::move(sequence)); }
+  /// Its max_length must fit the whole pool. Leaves the last schedule valid.
+  void add(Sequence sequence);
+  /// Does nothing for an unknown id.
   void remove(RequestId id);
-  bool is_idle() const { return waiting_.empty() && running_.empty(); }
+  std::vector<RequestId> ids() const;
+  bool is_idle() const { return places_.empty(); }
+  EngineStats stats() const;
 
   /// Picks the next batch and gives it blocks. Valid until the next call. Allocates nothing in steady decoding.
+  /// A chunk may read blocks that an earlier chunk of the same batch writes.
   const Schedule& schedule();
+  /// After a batch that did not run to its end: trusts nothing in the cache, and has every sequence start again.
+  void recover();
 
  private:
-  int64_t blocks_needed(const Sequence& sequence) const;
-  void admit();
-  void add_chunk(Sequence& sequence, int64_t num_tokens);
+  std::span<const TokenId> tokens_of_block(const Sequence& sequence, int64_t index) const;
+  bool extend(Sequence& sequence);
+  void find_cached_blocks(const Sequence& sequence);
+  bool admit_next();
+  void preempt_latest();
+  void release_blocks(Sequence& sequence);
+  int64_t add_chunk(Sequence& sequence, int64_t budget);
 
   SchedulerLimits limits_;
-  std::list<Sequence> waiting_;
+  BlockPool pool_;
+  // Both are in order of arrival, and every running sequence came before every waiting one.
   std::list<Sequence> running_;
-  int64_t promised_blocks_ = 0;
-  // Freed blocks are used again before fresh ones, whose memory the CPU has not yet had to supply.
-  std::vector<int32_t> freed_blocks_;
-  int32_t first_fresh_block_ = 0;
+  std::list<Sequence> waiting_;
+  std::unordered_map<RequestId, std::list<Sequence>::iterator> places_;
+  std::vector<BlockId> cached_blocks_;
   Schedule schedule_;
+  EngineStats totals_;
 };
 
 }  // namespace tenon

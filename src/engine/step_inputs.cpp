@@ -91,7 +91,7 @@ void StepInputs::upload(const Schedule& schedule, const StepShape& shape, Stream
         slots[row] = sequence.blocks[position / block_size_] * block_size_ + position % block_size_;
       }
       seqlens_k[index] = static_cast<int32_t>(chunk.end());
-      std::ranges::copy(sequence.blocks, block_table + index * shape.pages);
+      std::copy_n(sequence.blocks.begin(), ceil_div(chunk.end(), block_size_), block_table + index * shape.pages);
     }
     cu_seqlens_q[index + 1] = row;
     cu_seqlens_k[index + 1] = cu_seqlens_k[index] + seqlens_k[index];

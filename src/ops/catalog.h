@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/add.h"
+#include "ops/adjust_logits.h"
 #include "ops/argmax.h"
 #include "ops/compute_topk_logprobs.h"
 #include "ops/embedding.h"
@@ -14,6 +15,7 @@
 #include "ops/reshape_and_cache_flash.h"
 #include "ops/rms_norm.h"
 #include "ops/rotary_embedding.h"
+#include "ops/sample_tokens.h"
 #include "ops/silu_and_mul.h"
 #include "ops/top_k_top_p_sampling_from_logits.h"
 #include "ops/topk_softmax.h"
@@ -26,8 +28,9 @@ struct List {
 };
 
 /// The operators that users can call, and choose providers for.
-using Canonical = List<Add, Argmax, ComputeTopkLogprobs, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
-                       FusedAddRmsNorm, FusedExperts, Gemm, IndexSelect, Linear, ReshapeAndCacheFlash, RmsNorm,
-                       RotaryEmbedding, SiluAndMul, TopKTopPSamplingFromLogits, TopkSoftmax>;
+using Canonical =
+    List<Add, AdjustLogits, Argmax, ComputeTopkLogprobs, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
+         FusedAddRmsNorm, FusedExperts, Gemm, IndexSelect, Linear, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding,
+         SampleTokens, SiluAndMul, TopKTopPSamplingFromLogits, TopkSoftmax>;
 
 }  // namespace tenon::ops

@@ -39,7 +39,8 @@ class Conformance : public DeviceTest {
 
 TEST_P(Conformance, EveryProviderMatchesTheReference) {
   const char* only = std::getenv("TENON_SWEEP");
-  for (const std::vector<Case>& cases : {dense_cases(), attention_cases(), expert_cases(), gemm_cases()}) {
+  for (const std::vector<Case>& cases :
+       {dense_cases(), attention_cases(), expert_cases(), gemm_cases(), sampling_cases()}) {
     for (const Case& test_case : cases) {
       for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
         for (const Spacing spacing : {Spacing::kDense, Spacing::kPadded, Spacing::kMisaligned}) {

@@ -2,75 +2,199 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <map>
 #include <random>
+
+#include "core/uniform.h"
 
 namespace tenon {
 namespace {
 
-constexpr SchedulerLimits kLimits{.max_num_seqs = 4, .max_num_batched_tokens = 24, .block_size = 16, .num_blocks = 9};
+constexpr int64_t kBlockSize = 4;
+constexpr SchedulerLimits kLimits{.max_num_seqs = 4,
+                                  .max_num_batched_tokens = 10,
+                                  .block_size = kBlockSize,
+                                  .num_blocks = 12,
+                                  .max_idle_blocks = 12,
+                                  .enable_prefix_caching = true};
 
+void expect(bool condition, const char* rule) {
+  if (!condition) throw std::logic_error(rule);
+}
+
+/// Stands in for the model. A slot of its cache holds a hash of the tokens up to that position, as real keys do.
 class Simulation {
  public:
-  void add(int64_t prompt, int64_t output) {
-    unfinished.push_back(next_id_);
-    scheduler.add({.id = next_id_++,
-                   .tokens = std::vector<TokenId>(prompt),
-                   .prompt_length = prompt,
-                   .max_length = prompt + output});
+  explicit Simulation(const SchedulerLimits& limits = kLimits)
+      : scheduler(limits), limits_(limits), slots_(limits.num_blocks * kBlockSize), holders_(limits.num_blocks) {}
+
+  RequestId add(std::vector<TokenId> prompt, int64_t output, bool scored = false) {
+    const int64_t length = std::ssize(prompt);
+    Sequence sequence{
+        .id = next_id_, .tokens = std::move(prompt), .prompt_length = length, .max_length = length + output};
+    if (scored) sequence.params.prompt_logprobs = 0;
+    scheduler.add(std::move(sequence));
+    arrivals[next_id_] = num_steps;
+    return next_id_++;
   }
 
   void remove(RequestId id) {
     scheduler.remove(id);
-    std::erase(unfinished, id);
-    std::erase_if(owners_, [&](const auto& owner) { return owner.second == id; });
+    arrivals.erase(id);
   }
 
-  void step() {
+  const Schedule& step() {
     const Schedule& schedule = scheduler.schedule();
-    ASSERT_FALSE(schedule.chunks.empty());
-    ASSERT_LE(std::ssize(schedule.chunks), kLimits.max_num_seqs);
+    expect(!schedule.chunks.empty() && schedule.chunks[0].sequence->id == arrivals.begin()->first,
+           "the oldest advances");
+    expect(std::ssize(schedule.chunks) <= limits_.max_num_seqs, "max_num_seqs holds");
+    expect(std::ssize(schedule.chunks) == scheduler.stats().num_running, "every running sequence advances");
+    std::ranges::fill(holders_, 0);
     int64_t tokens = 0;
     for (const Chunk& chunk : schedule.chunks) {
-      Sequence& sequence = *chunk.sequence;
+      expect(chunk.num_tokens == 1 || (chunk.num_tokens > 1 && !schedule.is_decode), "a decode step has single tokens");
       tokens += chunk.num_tokens;
-      ASSERT_EQ(schedule.is_decode, sequence.num_computed >= sequence.prompt_length);
-      ASSERT_GE(std::ssize(sequence.blocks) * kLimits.block_size, chunk.end());
-      for (const int32_t block : sequence.blocks) {
-        ASSERT_LT(block, kLimits.num_blocks);
-        ASSERT_EQ(owners_.try_emplace(block, sequence.id).first->second, sequence.id);
-      }
-      if (chunk.samples()) sequence.tokens.push_back(0);
-      sequence.num_computed = chunk.end();
-      if (std::ssize(sequence.tokens) == sequence.max_length) remove(sequence.id);
+      write(chunk);
     }
-    ASSERT_LE(tokens, kLimits.max_num_batched_tokens);
+    expect(tokens <= limits_.max_num_batched_tokens, "the budget holds");
+    const int64_t num_held = limits_.num_blocks - std::ranges::count(holders_, 0);
+    expect(num_held == scheduler.stats().num_used_kv_blocks, "no block leaks");
+    for (const Chunk& chunk : schedule.chunks) read_and_sample(chunk);
+    ++num_steps;
+    return schedule;
   }
 
-  Scheduler scheduler{kLimits};
-  std::vector<RequestId> unfinished;
+  /// A step that throws halfway leaves anything in the cache.
+  void fail() {
+    scheduler.schedule();
+    std::ranges::fill(slots_, 0);
+    scheduler.recover();
+  }
+
+  /// Runs one request alone, and says how many of its tokens were cached.
+  int64_t cached_of(const std::vector<TokenId>& prompt) {
+    const int64_t before = scheduler.stats().num_cached_tokens;
+    add(prompt, 1);
+    while (!arrivals.empty()) step();
+    return scheduler.stats().num_cached_tokens - before;
+  }
+
+  Scheduler scheduler;
+  std::map<RequestId, int64_t> arrivals;
+  int64_t num_steps = 0;
 
  private:
-  RequestId next_id_ = 0;
-  std::map<int32_t, RequestId> owners_;
-};
+  uint64_t& slot(const Sequence& sequence, int64_t position) {
+    return slots_.at(sequence.blocks.at(position / kBlockSize) * kBlockSize + position % kBlockSize);
+  }
 
-TEST(Scheduler, SharesNoBlockLeaksNoneAndFinishesEveryRequest) {
-  std::mt19937 random(3);
-  Simulation simulation;
-  for (int step = 0; step < 30000; ++step) {
-    if (random() % 10 == 0)
-      simulation.add(static_cast<int64_t>(1 + random() % 70), static_cast<int64_t>(1 + random() % 30));
-    if (simulation.unfinished.empty()) continue;
-    if (random() % 50 == 0) {
-      simulation.remove(simulation.unfinished[random() % simulation.unfinished.size()]);
-    } else {
-      ASSERT_NO_FATAL_FAILURE(simulation.step());
+  void write(const Chunk& chunk) {
+    const Sequence& sequence = *chunk.sequence;
+    for (const BlockId block : sequence.blocks) ++holders_.at(block);
+    uint64_t hash = sequence.num_computed > 0 ? slot(sequence, sequence.num_computed - 1) : 0;
+    for (int64_t position = sequence.num_computed; position < chunk.end(); ++position) {
+      expect(holders_[sequence.blocks.at(position / kBlockSize)] == 1, "a written block is not an earlier sequence's");
+      slot(sequence, position) = hash = mix_bits(hash + sequence.tokens[position]);
     }
   }
-  simulation.add(kLimits.num_blocks * kLimits.block_size - 1, 1);  // Starts only if every block has come back.
-  while (!simulation.unfinished.empty()) ASSERT_NO_FATAL_FAILURE(simulation.step());
-  EXPECT_TRUE(simulation.scheduler.is_idle());
+
+  void read_and_sample(const Chunk& chunk) {
+    Sequence& sequence = *chunk.sequence;
+    uint64_t hash = 0;
+    for (int64_t position = 0; position < chunk.end(); ++position) {
+      hash = mix_bits(hash + sequence.tokens[position]);
+      expect(slot(sequence, position) == hash, "a sequence reads the keys of its own tokens");
+    }
+    if (sequence.awaits_scores()) {
+      expect(sequence.num_computed <= sequence.num_scored, "no position that needs a score is skipped");
+      sequence.num_scored = std::max(sequence.num_scored, std::min(chunk.end(), sequence.prompt_length - 1));
+    }
+    if (chunk.samples()) sequence.tokens.push_back(static_cast<TokenId>(hash % 2));
+    sequence.num_computed = chunk.end();
+    if (std::ssize(sequence.tokens) == sequence.max_length) remove(sequence.id);
+  }
+
+  SchedulerLimits limits_;
+  RequestId next_id_ = 0;
+  std::vector<uint64_t> slots_;
+  std::vector<int> holders_;
+};
+
+void simulate(const SchedulerLimits& limits, int64_t steps) {
+  constexpr size_t kMostQueued = 12;
+  // Each request ahead takes at most a step for each of its tokens, and failures repeat a few.
+  constexpr int64_t kLongestWait = kMostQueued * 48;
+  std::mt19937 random(3);
+  const auto below = [&](size_t bound) { return static_cast<int64_t>(random() % bound); };
+  Simulation simulation(limits);
+  while (simulation.num_steps < steps) {
+    while (simulation.arrivals.empty() || (simulation.arrivals.size() < kMostQueued && below(7) == 0)) {
+      std::vector<TokenId> prompt(1 + below(28));
+      for (TokenId& token : prompt) token = below(8) == 0 ? 1 : 0;  // So that prefixes often agree.
+      simulation.add(prompt, 1 + below(20), /*scored=*/below(8) == 0);
+    }
+    if (below(40) == 0) {
+      simulation.remove(std::next(simulation.arrivals.begin(), below(simulation.arrivals.size()))->first);
+    } else if (below(2000) == 0) {
+      simulation.fail();
+    } else {
+      expect(simulation.num_steps - simulation.arrivals.begin()->second < kLongestWait, "no request starves");
+      simulation.step();
+    }
+  }
+  simulation.cached_of(std::vector<TokenId>(limits.num_blocks * kBlockSize - 1, 5));  // Needs every block back.
+  const EngineStats stats = simulation.scheduler.stats();
+  EXPECT_EQ(stats.num_waiting + stats.num_running + stats.num_used_kv_blocks, 0);
+  EXPECT_GT(stats.num_preemptions, steps / 50);
+  EXPECT_EQ(stats.num_cached_tokens > stats.num_prompt_tokens / 10, limits.enable_prefix_caching);
+}
+
+TEST(Scheduler, OverAMillionStepsLeaksNoBlockSharesNoWrittenOneAndStarvesNoRequest) { simulate(kLimits, 1'000'000); }
+
+TEST(Scheduler, KeepsItsRulesWithNoCacheOrASmallOne) {
+  SchedulerLimits limits = kLimits;
+  limits.max_idle_blocks = 1;
+  simulate(limits, 20'000);
+  limits.enable_prefix_caching = false;
+  simulate(limits, 20'000);
+}
+
+TEST(Scheduler, APromptsChunksShareTheirStepsWithDecoding) {
+  Simulation simulation;
+  simulation.add({1}, 9);
+  simulation.step();
+  simulation.add(std::vector<TokenId>(20, 2), 2);
+  for (const int64_t expected : {9, 9, 2, 1}) {
+    const Schedule& schedule = simulation.step();
+    ASSERT_EQ(schedule.chunks.size(), 2);
+    EXPECT_EQ(schedule.chunks[0].num_tokens, 1);
+    EXPECT_EQ(schedule.chunks[1].num_tokens, expected);
+    EXPECT_EQ(schedule.is_decode, expected == 1);
+  }
+}
+
+TEST(Scheduler, EvictsTheLeastRecentlyUsedPrefixFromItsEnd) {
+  Simulation simulation;
+  const auto prompt = [](TokenId token, int blocks) { return std::vector<TokenId>(blocks * kBlockSize + 1, token); };
+  EXPECT_EQ(simulation.cached_of(prompt(1, 4)), 0);
+  EXPECT_EQ(simulation.cached_of(prompt(2, 4)), 0);
+  EXPECT_EQ(simulation.cached_of(prompt(1, 4)), 4 * kBlockSize);
+  EXPECT_EQ(simulation.cached_of(prompt(3, 4)), 0);  // Five blocks, where four hold nothing.
+  EXPECT_EQ(simulation.cached_of(prompt(1, 4)), 4 * kBlockSize);
+  EXPECT_EQ(simulation.cached_of(prompt(2, 4)), 3 * kBlockSize);
+}
+
+TEST(BlockPool, StopsTouchingNewBlocksOnceEnoughAreIdle) {
+  BlockPool pool(1000, 1, /*max_idle_blocks=*/5);
+  BlockId highest = 0;
+  for (TokenId token = 0; token < 100; ++token) {
+    const BlockId block = pool.allocate();
+    pool.publish(block, kEmptyPrefix, std::span(&token, 1));
+    pool.release(block);
+    highest = std::max(highest, block);
+  }
+  EXPECT_EQ(highest, 4);
 }
 
 }  // namespace

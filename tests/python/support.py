@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hypothesis
 import tokenizers
 import torch
 import transformers
@@ -16,6 +17,9 @@ ROOT = Path(__file__).parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 300
 BOS, EOS, END_OF_TURN = 256, 257, 258
+QUICK = hypothesis.settings(
+    derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck), database=None
+)
 
 CHAT_TEMPLATE = """{{ bos_token }}
 {%- for message in messages %}
@@ -109,6 +113,10 @@ def generate(llm, prompts, max_tokens=8, **settings):
     """Greedy, with the log-probability of every token."""
     defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "prompt_logprobs": 0}
     return llm.generate(prompts, tenon.SamplingParams(max_tokens=max_tokens, **defaults | settings), use_tqdm=False)
+
+
+def tokens_of(results):
+    return [result.outputs[0].token_ids for result in results]
 
 
 def all_tokens(result):

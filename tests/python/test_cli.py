@@ -10,7 +10,8 @@ import sys
 import pytest
 import transformers
 
-from support import BOS, edit_json, judge_greedy, open_judge, run_cli
+import tenon
+from support import BOS, edit_json, judge_greedy, open_judge, open_llm, run_cli
 
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -87,7 +88,7 @@ def test_every_infinilm_flag_for_what_tenon_has_is_accepted(checkpoint):
         ("--use-mla", ["--use-mla"]),
         ("--kv-cache-dtype int8", ["--kv-cache-dtype"]),
         ("--tp 2", ["tensor_parallel_size=2"]),
-        ("--temperature 0.8", ["temperature=0.8"]),
+        ("--top-p 1.5", ["top_p", "1.5"]),
         ("--promt Hi", ["--promt", "--prompt"]),
         ("--device=cuda", ["cuda", "no NVIDIA GPU"]),
         ("--device=nvidia", ["cuda", "no NVIDIA GPU"]),
@@ -98,6 +99,54 @@ def test_every_infinilm_flag_for_what_tenon_has_is_accepted(checkpoint):
 )
 def test_what_cannot_be_done_is_one_line_that_names_it(checkpoint, flags, parts):
     assert_one_error(run_cli("--model", checkpoint, *flags.split(), env=NO_GPU), *parts)
+
+
+def test_sampling_flags_and_the_checkpoints_defaults_act_as_in_the_library(editable):
+    edit_json(editable / "generation_config.json", do_sample=True, temperature=1.5, top_k=30)
+    for flags, settings in [
+        ("", {}),
+        ("--top-p=0.8 --presence-penalty=1 --stop=e", {"top_p": 0.8, "presence_penalty": 1, "stop": "e"}),
+    ]:
+        answer = json_answer("--model", editable, "--raw", "--prompt=Hi", "--max-tokens=30", "--seed=7", *flags.split())
+        (expected,) = open_llm(editable, seed=7).generate("Hi", tenon.SamplingParams(max_tokens=30, **settings))
+        assert (answer["token_ids"], answer["text"]) == (expected.outputs[0].token_ids, expected.outputs[0].text)
+
+
+def test_a_file_of_prompts_is_answered_as_each_ends_and_a_bad_line_loses_no_other(checkpoint, tmp_path):
+    lines = [
+        '\ufeff{"prompt": "Hi", "id": "slow", "max_tokens": 40}'.encode(),
+        b'{"prompt": "cut',
+        b"",
+        '{"messages": [{"role": "user", "content": "a\u2028b"}]}'.encode(),
+        b'{"prompt": "\xff"}',
+        b'{"prompt_token_ids": [1, 2], "n": 2, "logprobs": 0}',
+        b'{"prompt_token_ids": [999]}',
+        b'{"prompt": "a", "temprature": 1}',
+        b"[" * 100_000,
+    ]
+    (tmp_path / "prompts.jsonl").write_bytes(b"\r\n".join(lines))
+    flags = ["--device=cpu", "--max-tokens=3", "--ignore-eos", "--temperature=0"]
+    done = run_cli("--model", checkpoint, "--input", tmp_path / "prompts.jsonl", *flags)
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(result["line"], result.get("index")) for result in results] == [(4, None), (6, 0), (6, 1), (1, None)]
+    assert results[0]["prompt_token_ids"] == chat_ids(checkpoint, "a\u2028b")
+    assert len(results[1]["logprobs"]) == 3
+    assert results[3]["id"] == "slow"
+    assert results[3]["token_ids"] == judge_greedy(open_judge(checkpoint), chat_ids(checkpoint, "Hi"), 40)
+    assert re.findall(r"tenon: error: line (\d+)", done.stderr) == ["2", "5", "7", "8", "9"]
+    assert "3/3" in done.stderr
+    assert done.returncode == 1
+
+
+def test_chat_keeps_the_conversation_until_it_is_cleared(checkpoint):
+    command = [sys.executable, "-m", "tenon", "chat", "--model", checkpoint, "--device=cpu", "--max-tokens=9"]
+    printed = subprocess.check_output([*command, "--system=Be brief"], input=b"Hi\n\nMore\n/clear\nHi\n")
+    llm, params = open_llm(checkpoint), tenon.SamplingParams(max_tokens=9)
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    first = llm.chat(messages, params)[0].outputs[0].text
+    messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "More"}]
+    second = llm.chat(messages, params)[0].outputs[0].text
+    assert printed.decode() == f"{first}\n{second}\n{first}\n"
 
 
 def test_a_model_that_the_hub_cannot_supply_is_one_line():

@@ -1,24 +1,34 @@
 """The behaviour of tenon.LLM."""
 
+import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import transformers
 
 import tenon
-from support import BOS, edit_json, generate, open_llm, random_prompts, scores
+from support import (
+    BOS,
+    assert_right_in_float32,
+    edit_json,
+    generate,
+    open_llm,
+    random_prompts,
+    run_cli,
+    scores,
+    tokens_of,
+)
 
 
 @pytest.fixture
 def llm(checkpoint):
     return open_llm(checkpoint)
-
-
-def tokens_of(results):
-    return [result.outputs[0].token_ids for result in results]
 
 
 def test_results_keep_their_order_and_each_prompt_has_its_own_settings(llm, checkpoint):
@@ -79,13 +89,6 @@ def test_max_model_len_ends_an_answer_and_refuses_a_longer_prompt(checkpoint):
         generate(llm, random_prompts(32))
 
 
-def test_a_small_pool_makes_requests_wait_and_changes_no_answer(checkpoint, llm, caplog):
-    prompts = random_prompts(16, 17, 18, 19)
-    small = open_llm(checkpoint, num_kv_blocks=8, max_model_len=None)
-    assert "holds 128 tokens" in caplog.text
-    assert tokens_of(generate(small, prompts, 64)) == tokens_of(generate(llm, prompts, 64))
-
-
 def test_threads_may_share_an_llm(llm):
     prompts = random_prompts(5, 30, 70, 9)
     with ThreadPoolExecutor(4) as pool:
@@ -106,33 +109,9 @@ def test_dummy_weights_need_only_a_config_and_follow_the_seed(checkpoint, tmp_pa
         run(0, "text")
 
 
-def test_the_checkpoints_defaults_apply_or_are_reported(editable, caplog):
-    edit_json(editable / "generation_config.json", max_new_tokens=3, do_sample=True, temperature=0.6)
-    llm = open_llm(editable)
-    generate(llm, "a")
-    assert not caplog.messages
-    assert len(tokens_of(llm.generate("a", use_tqdm=False))[0]) == 3
-    assert "do_sample" in caplog.text
-
-    edit_json(editable / "generation_config.json", repetition_penalty=1.1, num_beams=1)
-    generate(open_llm(editable), "a")
-    assert "sets repetition_penalty, which" in caplog.text
-
-
 def test_sampling_settings_that_tenon_lacks_are_named():
-    with pytest.raises(ValueError, match="does not support n, stop"):
-        tenon.SamplingParams(stop="x", n=2)
-
-
-def test_an_interrupt_at_the_worst_moment_leaves_the_engine_clean(llm, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr("tenon._llm.Request", interrupt)  # After the engine has the request, before Python notes it.
-        with pytest.raises(KeyboardInterrupt):
-            generate(llm, "lost")
-    assert len(tokens_of(generate(llm, "next", 20))[0]) == 20
+    with pytest.raises(ValueError, match="does not support bad_words, best_of"):
+        tenon.SamplingParams(best_of=2, bad_words=["x"])
 
 
 @pytest.mark.parametrize(
@@ -146,12 +125,8 @@ def test_an_interrupt_at_the_worst_moment_leaves_the_engine_clean(llm, monkeypat
         ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),
         (7, {}, "text or"),
         ("\ud800", {}, "Unicode"),
-        ("a", {"max_tokens": 0}, "max_tokens"),
-        ("a", {"max_tokens": "many"}, "max_tokens"),
-        ("a", {"logprobs": 21}, "logprobs must be 0 to 20"),
         ("a", {"stop_token_ids": [999]}, "stop_token_ids"),
-        ("a", {"temperature": 0.7}, "temperature=0.7"),
-        ("a", {"top_p": 0.9}, "top_p=0.9"),
+        ("a", {"logit_bias": {300: 1}}, "logit_bias holds token id 300"),
     ],
 )
 def test_a_bad_request_is_named_and_leaves_the_engine_clean(llm, prompt, settings, cause):
@@ -174,7 +149,11 @@ def test_a_bad_request_is_named_and_leaves_the_engine_clean(llm, prompt, setting
         {"num_kv_blocks": 2},
         {"gpu_memory_utilization": 1.5},
         {"load_format": "gguf"},
-        {"enable_prefix_caching": True},
+        {"enable_prefix_caching": "yes"},
+        {"hf_overrides": "{}"},
+        {"hf_overrides": {"rope_theta": object()}},
+        {"kv_cache_dtype": "fp8"},
+        {"speculative_config": {}},
         {"tensor_parallel_size": 2},
         {"quantization": "awq"},
     ],
@@ -183,6 +162,76 @@ def test_a_bad_request_is_named_and_leaves_the_engine_clean(llm, prompt, setting
 def test_a_bad_option_is_named(checkpoint, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         open_llm(checkpoint, **option)
+
+
+def test_an_offline_vllm_script_runs(checkpoint, device):
+    llm = tenon.LLM(
+        model=checkpoint,
+        device=device,
+        dtype=torch.float32,
+        trust_remote_code=True,
+        enforce_eager=True,
+        swap_space=4,
+        quantization=None,
+        enable_chunked_prefill=True,
+        max_num_seqs=4,
+        hf_overrides={"num_hidden_layers": 2},
+    )
+    judge = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, num_hidden_layers=2)
+    assert_right_in_float32(judge, generate(llm, ["Hello", "there"]))
+
+
+def test_a_revision_picks_its_snapshot_from_the_download_folder(checkpoints, tmp_path):
+    repository = tmp_path / "models--some--model"
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit, family in [("main", "a" * 40, "qwen3"), ("other", "b" * 40, "llama")]:
+        shutil.copytree(checkpoints(family), repository / "snapshots" / commit)
+        (repository / "refs" / branch).write_text(commit)
+    flags = ["--json", "--raw", "--device=cpu", "--max-tokens=8", "--download-dir", tmp_path, "--revision=other"]
+    done = run_cli("--model=some/model", "--prompt=a", *flags, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert [json.loads(done.stdout)["token_ids"]] == tokens_of(generate(open_llm(checkpoints("llama")), "a"))
+
+
+def test_the_tokenizer_may_come_from_another_folder(checkpoint, editable):
+    (editable / "tokenizer.json").unlink()
+    assert generate(open_llm(editable, tokenizer=checkpoint), "a")[0].prompt_token_ids == [BOS, 64]
+
+
+def test_chat_renders_as_transformers_does_with_one_start_token(llm, checkpoint):
+    judge = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    question = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Héllo"}]
+    begun = [*question, {"role": "assistant", "content": "Well, "}]
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    for messages, options, variables in [
+        (question, {"add_generation_prompt": True}, {}),
+        (question, {"add_generation_prompt": True}, {"enable_thinking": False}),
+        (begun, {"add_generation_prompt": False, "continue_final_message": True}, {}),
+        (question, {"tools": tools, "chat_template": "<s>{{ tools | tojson }}{{ messages[1].content }}"}, {}),
+    ]:
+        expected = judge.apply_chat_template(messages, return_dict=False, **options, **variables)
+        (result,) = llm.chat(messages, use_tqdm=False, chat_template_kwargs=variables, **options)
+        assert result.prompt_token_ids == expected
+        assert expected.count(BOS) == 1
+
+    in_parts = [question[0], {"role": "user", "content": [{"type": "text", "text": "Héllo"}]}]
+    plain, parted = llm.chat([question, in_parts], use_tqdm=False)
+    assert (plain.prompt, plain.outputs) == (parted.prompt, parted.outputs)
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "at least one message"),
+        ("Hello", "list"),
+        ([{"content": "a"}], r"messages\[0\] must be like"),
+        ([{"role": "user"}], "no content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], "not valid JSON"),
+    ],
+)
+def test_a_bad_conversation_is_named(llm, messages, cause):
+    with pytest.raises(ValueError, match=cause):
+        llm.chat(messages)
 
 
 def test_a_generation_loads_no_pytorch(checkpoint, device):

@@ -1,16 +1,17 @@
 """Streamed text and chat templates."""
 
+import json
+
 import pytest
 import tokenizers
 import transformers
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from support import CHAT_TEMPLATE, edit_json
+from support import CHAT_TEMPLATE, QUICK, edit_json, open_llm
 from tenon._chat_template import ChatTemplate
 from tenon._tokenizer import Detokenizer, Tokenizer
 
-QUICK = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), database=None)
 MESSAGES = [{"role": "user", "content": "{{ 7 * 7 }} <b>é</b> {% raw %}"}]
 
 
@@ -40,6 +41,7 @@ def test_a_sentencepiece_answer_keeps_its_spaces(tmp_path):
     backend.add_special_tokens(["<s>"])
     backend.save(str(tmp_path / "tokenizer.json"))
     assert "".join(stream(Tokenizer(tmp_path), [0], [1, 2, 3, 0])) == " twos one"
+    assert [Tokenizer(tmp_path).token_bytes(token) for token in range(4)] == [b" one", b" two", b"s", b"<s>"]
 
 
 @pytest.mark.parametrize("prompt", ["a😀😀", "a😀\n\n\n", "😀é😀é"])
@@ -50,6 +52,7 @@ def test_byte_fallback_survives_any_end_of_the_prompt(tmp_path, prompt, answer):
     backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
     backend.save(str(tmp_path / "tokenizer.json"))
     assert "".join(stream(Tokenizer(tmp_path), backend.encode(prompt).ids, backend.encode(answer).ids)) == answer
+    assert b"".join(map(Tokenizer(tmp_path).token_bytes, backend.encode(answer).ids)) == answer.encode()
 
 
 def test_tokens_that_only_the_config_declares_are_added(editable):
@@ -63,6 +66,80 @@ def test_tokens_that_only_the_config_declares_are_added(editable):
     edit_json(editable / "tokenizer_config.json", added_tokens_decoder={"280": {"content": "<think>"}})
     with pytest.raises(ValueError, match="cannot take id 280"):
         Tokenizer(editable)
+
+
+def assert_tokenizes_as_transformers(folder, text):
+    tokenizer, judge = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.encode(text, add_special_tokens=True)
+    assert (ids, tokenizer.eos_token_id) == (judge.encode(text), judge.eos_token_id)
+    assert tokenizer.decode(ids, skip_special_tokens=True) == judge.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("tokenizer_config.json", {"eos_token": {"__type": "AddedToken", "content": "<|end|>"}}),
+        ("tokenizer_config.json", {"eos_token": "b", "additional_special_tokens": ["<new>"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": ["<new>"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": {"tool_token": "<new>"}}),
+        ("tokenizer_config.json", {"split_special_tokens": True}),
+        ("special_tokens_map.json", {"eos_token": {"content": "<|end|>", "lstrip": False}}),
+        ("added_tokens.json", {"<new>": 259}),
+    ],
+    ids=str,
+)
+def test_special_tokens_are_read_wherever_they_are_declared(editable, file, content):
+    if not (editable / file).exists():
+        (editable / file).write_text("{}")
+    edit_json(editable / file, **content)
+    assert_tokenizes_as_transformers(editable, "a<new>b<|end|></s>")
+
+
+def save_as_editors_do(folder):
+    for file in folder.iterdir():
+        if file.suffix in (".json", ".jinja", ".txt"):
+            file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+
+
+def test_a_slow_qwen2_tokenizer_needs_no_tokenizer_json(tmp_path):
+    text = "It's 2024, cafe\u0301 中文!\r\n  the   end<|im_end|>"
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator([text] * 2, show_progress=False)
+    trained.save_model(str(tmp_path))
+    size = trained.get_vocab_size()
+    declared = {size + i: {"content": name, "special": True} for i, name in enumerate(["<|endoftext|>", "<|im_end|>"])}
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>", "added_tokens_decoder": declared}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert_tokenizes_as_transformers(tmp_path, text)
+    expected = Tokenizer(tmp_path).encode(text, add_special_tokens=True)
+    save_as_editors_do(tmp_path)
+    assert Tokenizer(tmp_path).encode(text, add_special_tokens=True) == expected
+
+
+def test_a_byte_order_mark_and_crlf_change_nothing(checkpoint, editable):
+    save_as_editors_do(editable)
+    clean, saved = Tokenizer(checkpoint), Tokenizer(editable)
+    assert saved.chat_template.render(MESSAGES) == clean.chat_template.render(MESSAGES)
+    text = "é\r\n</s>" * 3000
+    assert saved.encode(text, add_special_tokens=True) == transformers.AutoTokenizer.from_pretrained(checkpoint).encode(
+        text
+    )
+
+
+def test_a_sentencepiece_model_alone_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "tokenizer.model").touch()
+    with pytest.raises(ValueError, match=r"tokenizer\.model.*save_pretrained"):
+        Tokenizer(tmp_path)
+
+
+def test_a_conversation_with_tools_takes_the_template_for_them(checkpoint, editable):
+    judge = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    judge.chat_template = {"default": CHAT_TEMPLATE, "tool_use": "{{ tools | tojson }}"}
+    judge.save_pretrained(editable)
+    llm = open_llm(editable)
+    for tools in (None, [{"name": "now"}]):
+        expected = judge.apply_chat_template(MESSAGES, tools=tools, add_generation_prompt=True, tokenize=False)
+        assert llm.chat(MESSAGES, tools=tools)[0].prompt == expected
 
 
 @pytest.mark.parametrize("stored", [CHAT_TEMPLATE, [{"name": "default", "template": CHAT_TEMPLATE}], None])

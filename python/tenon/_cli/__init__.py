@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 
 import tenon
+from tenon._cli.chat import chat
 from tenon._cli.generate import generate
 from tenon._cli.inspection import explain, ops
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 # Unknown flags reach the command, so that it can say which of them name something that Tenon lacks.
 _app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(generate)
+_app.command()(chat)
 _app.command()(ops)
 _app.command()(explain)
 

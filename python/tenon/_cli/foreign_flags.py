@@ -15,7 +15,6 @@ _LACKING = {
     "quantised KV cache": ["--kv-cache-dtype"],
     "warm-up run": ["--warmup"],
     "plug-ins": ["--plugin"],
-    "stop strings": ["--stop"],
 }
 
 # The value of a flag that asks for what Tenon does anyway.

@@ -13,6 +13,7 @@ void add_fused_experts(Registry& registry);
 void add_gather(Registry& registry);
 void add_gemm(Registry& registry);
 void add_linear(Registry& registry);
+void add_sample_tokens(Registry& registry);
 void add_sampling(Registry& registry);
 void add_top_k_top_p(Registry& registry);
 void add_topk_softmax(Registry& registry);

@@ -19,6 +19,7 @@ void add_linear_mma(Registry& registry);
 void add_linear_simt(Registry& registry);
 void add_norm(Registry& registry);
 void add_rope_cache(Registry& registry);
+void add_sample_tokens(Registry& registry);
 void add_sampling(Registry& registry);
 void add_top_k_top_p(Registry& registry);
 void add_topk_softmax(Registry& registry);

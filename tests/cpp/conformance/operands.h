@@ -57,5 +57,6 @@ std::vector<Case> attention_cases();
 std::vector<Case> dense_cases();
 std::vector<Case> expert_cases();
 std::vector<Case> gemm_cases();
+std::vector<Case> sampling_cases();
 
 }  // namespace tenon::conformance

@@ -1,0 +1,34 @@
+"""Turns what a user typed into prompts, as a command's flags say."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tenon._chat_template import Message
+from tenon._cli.terminal import log
+from tenon._frontend import Frontend, Prompt
+
+
+class Prompter:
+    def __init__(self, frontend: Frontend, variables: Mapping[str, Any], *, raw: bool = False) -> None:
+        self._frontend = frontend
+        self._variables = variables
+        self._is_raw = raw
+        template = frontend.tokenizer.chat_template if frontend.tokenizer and variables else None
+        for name in sorted(variables.keys() - template.variables) if template else ():
+            flag = "--no-think" if name == "enable_thinking" else "--chat-template-kwargs"
+            log.warning("%s has no effect: this chat template has no variable %s", flag, name)
+
+    def from_text(self, text: str) -> Prompt:
+        if self._frontend.tokenizer is None:
+            words = text.replace(",", " ").split()
+            if not all(word.isdecimal() for word in words):
+                raise ValueError("with --skip-tokenizer-init, a prompt must be token ids, such as '1 2 3'")
+            return {"prompt_token_ids": [int(word) for word in words]}
+        if self._is_raw:
+            return text
+        if self._frontend.tokenizer.chat_template is None:
+            raise ValueError("the checkpoint has no chat template; pass --raw to continue the prompt as it is")
+        return self.from_messages([{"role": "user", "content": text}])
+
+    def from_messages(self, messages: Sequence[Message]) -> Prompt:
+        return self._frontend.chat_prompt(messages, chat_template_kwargs=self._variables)

@@ -1,0 +1,78 @@
+#include "conformance/operands.h"
+#include "ops/adjust_logits.h"
+#include "ops/sample_tokens.h"
+
+namespace tenon::conformance {
+namespace {
+
+using enum DType;
+
+/// `values` over and over, with a stride of two.
+Tensor cycled(Operands& o, DType dtype, int64_t size, const std::vector<double>& values) {
+  const Tensor tensor = o.blank(dtype, {size, 2}).select(1, 1);
+  for (int64_t i = 0; i < size; ++i) set(tensor, i, values[i % values.size()]);
+  return tensor;
+}
+
+// The lists' lengths share no factor, so the rows meet many combinations.
+ops::SampleTokens draws(Operands& o, const Tensor& logits, const std::vector<double>& top_k) {
+  const int64_t rows = logits.shape[0];
+  return {.logits = logits,
+          .temperature = cycled(o, kFloat32, rows, {1, 0.6, 30, 2, 1e-4, 5, 0}),
+          .min_p = cycled(o, kFloat32, rows, {0, 0, 0.05, 0, 0.6, 0, 0, 1, 0, 0, 0}),
+          .top_k = cycled(o, kInt64, rows, top_k),
+          .top_p = cycled(o, kFloat32, rows, {1, 0.93, 0.37, 1e-6, 0}),
+          .seeds = cycled(o, kInt64, rows, {-5, 0x1p40}),
+          .positions = o.list(kInt64, o.shuffled(rows)),
+          .out = cycled(o, kInt64, rows, {-7})};
+}
+
+void add_draws(std::vector<Case>& cases) {
+  for (const Dims& shape : {Dims{0, 8}, {3, 1}, {120, 13}, {60, 520}}) {
+    cases.push_back({text("logits {}", shape), [=](Operands& o) { return draws(o, o.normal(shape, 2), {0, 3, 20}); }});
+  }
+  cases.push_back({"a top k of most of a large row",
+                   [](Operands& o) { return draws(o, o.normal({4, 9000}), {1000, 50, 1500, 8999}); }});
+  cases.push_back({"ties, infinities and NaNs", [](Operands& o) {
+                     const Tensor logits = o.normal({40, 72});
+                     for (int64_t i = 0; i < logits.numel(); ++i) set(logits, i, std::round(2 * get(logits, i)) / 2);
+                     set_all(logits.row(0), std::vector<double>(72, NAN));
+                     set_all(logits.row(1), std::vector<double>(72, -INFINITY));
+                     set_all(logits.row(2).narrow(0, 1, 71), std::vector<double>(71, -INFINITY));
+                     set_all(logits.row(3).narrow(0, 5, 2), {INFINITY, INFINITY});
+                     set(logits.row(4), 0, NAN);
+                     return draws(o, logits, {5, -1, 30});
+                   }});
+}
+
+void add_adjustments(std::vector<Case>& cases) {
+  for (const Dims& shape : {Dims{0, 8}, {1, 1}, {7, 45}, {3, 2400}}) {
+    cases.push_back({text("logits {}", shape), [=](Operands& o) {
+                       const int64_t rows = shape[0];
+                       const int64_t entries = shape[1];
+                       const auto half = static_cast<double>(entries >> 1);
+                       return ops::AdjustLogits{
+                           .logits = o.normal(shape, 3),
+                           .starts = cycled(o, kInt32, rows, {0, half}),
+                           .lengths = cycled(o, kInt32, rows, {static_cast<double>(entries), half, 0, 0}),
+                           .token_ids = cycled(o, kInt32, entries, o.shuffled(entries)),
+                           .counts = cycled(o, kInt32, entries, {3, -1, 0, 1}),
+                           .biases = cycled(o, kFloat32, entries, {0, 2.5, 0, -INFINITY, -4}),
+                           .repetition_penalties = cycled(o, kFloat32, rows, {1.3, 0.5, 1}),
+                           .frequency_penalties = cycled(o, kFloat32, rows, {0.7, -1}),
+                           .presence_penalties = cycled(o, kFloat32, rows, {-0.4, 2, 0}),
+                           .out = o.blank(kFloat32, shape)};
+                     }});
+  }
+}
+
+}  // namespace
+
+std::vector<Case> sampling_cases() {
+  std::vector<Case> cases;
+  add_draws(cases);
+  add_adjustments(cases);
+  return cases;
+}
+
+}  // namespace tenon::conformance
