@@ -58,9 +58,7 @@ void time_running() {
   for (int i = 0; i < kLimits.max_num_seqs; ++i) work.scheduler.add(work.request(work.any_length(), 1024));
   while (work.scheduler.stats().num_waiting > 0) work.complete(work.scheduler.schedule());
 
-  const int64_t tokens = kLimits.max_num_batched_tokens;
-  const StepInputs inputs(host_device(), {false, tokens, kLimits.max_num_seqs, tokens, kMaxLength / kLimits.block_size},
-                          kLimits.block_size);
+  const StepInputs inputs(host_device(), kLimits, kMaxLength);
   const auto stream = host_device().create_stream();
   Microseconds writing{};
   const auto start = Clock::now();

@@ -29,7 +29,7 @@ Runner::Runner(const EngineOptions& options, const Warn& warn)
       dtype_(options.dtype == "auto" ? config().dtype : parse_float_dtype(options.dtype)),
       limits_(requested_limits(options, config(), *device_)),
       captures_graphs_(!options.enforce_eager),
-      inputs_(*device_, largest_step(), limits_.block_size),
+      inputs_(*device_, limits_, limits_.max_model_len),
       sampler_(*device_, std::max(limits_.max_num_seqs, kScoredRows)),
       arena_(*device_, *stream_),
       plans_(kMaxPlans),
@@ -50,14 +50,6 @@ void Runner::load(const EngineOptions& options, const Warn& warn) {
   const std::vector<float> table = rope_table(config(), limits_.max_model_len);
   stream_->upload(cos_sin_cache_.data(), table.data(), cos_sin_cache_.bytes());
   stream_->synchronize();
-}
-
-StepShape Runner::largest_step() const {
-  return {.is_decode = false,
-          .tokens = limits_.max_num_batched_tokens,
-          .sequences = limits_.max_num_seqs,
-          .max_seqlen_q = limits_.max_num_batched_tokens,
-          .pages = ceil_div(limits_.max_model_len, limits_.block_size)};
 }
 
 Tensor Runner::unplaced_cache(int64_t num_blocks) const {
@@ -86,7 +78,7 @@ void Runner::record(Recorder& recorder, const PlanKey& key) const {
 // Records the smallest and the largest steps on tensors that have no memory yet. The providers that they get decide
 // how each weight is packed, and their temporaries say how much memory to leave for the arena.
 MemoryNeeds Runner::choose_layouts() {
-  hidden_ = unplaced(dtype_, {limits_.max_num_batched_tokens, config().hidden_size});
+  hidden_ = unplaced(dtype_, {inputs_.largest().tokens, config().hidden_size});
   cos_sin_cache_ = unplaced(DType::kFloat32, {limits_.max_model_len, config().head_dim});
   kv_cache_ = unplaced_cache(1);
 
@@ -95,9 +87,9 @@ MemoryNeeds Runner::choose_layouts() {
     *weight.tensor = recorder.temporary(dtype_, weight.shape());
     weight.tensor->immutable = true;
   }
-  record(recorder, StepShape{.is_decode = true, .tokens = 1, .sequences = 1, .max_seqlen_q = 1, .pages = 1});
+  record(recorder, StepShape{.tokens = 1, .decodes = 1, .pages = 1});
   record(recorder, HeadShape{.scores_prompt = false, .rows = 1});
-  record(recorder, largest_step());
+  record(recorder, inputs_.largest());
   record(recorder, sampler_.largest_pick(limits_.max_num_seqs));
   record(recorder, HeadShape{.scores_prompt = true, .rows = kScoredRows, .num_logprobs = 0});
 
@@ -115,9 +107,11 @@ MemoryNeeds Runner::choose_layouts() {
 std::vector<ExplainedCall> Runner::explain() {
   std::vector<ExplainedCall> calls;
   for (const bool is_decode : {false, true}) {
-    const int64_t tokens = is_decode ? 1 : limits_.max_num_batched_tokens;
+    const int64_t tokens = limits_.max_num_batched_tokens;
+    const int64_t pages = inputs_.largest().pages;
     Recorder recorder(*device_, selector_);
-    record(recorder, StepShape{is_decode, tokens, 1, tokens, largest_step().pages});
+    record(recorder, is_decode ? StepShape{.tokens = 1, .decodes = 1, .pages = pages}
+                               : StepShape{.tokens = tokens, .prompts = 1, .max_seqlen_q = tokens, .pages = pages});
     record(recorder, HeadShape{.scores_prompt = false, .rows = 1});
     for (const auto& [call, provider, layer, reason] : recorder.steps()) {
       calls.push_back({is_decode ? "decode" : "prefill",
@@ -140,7 +134,7 @@ void Runner::run_plan(const PlanKey& key) {
     record(recorder, key);
     // Prompts come in too many sizes to repay a capture.
     const auto* step = std::get_if<StepShape>(&key);
-    const bool captures = captures_graphs_ && (step == nullptr || step->is_decode);
+    const bool captures = captures_graphs_ && (step == nullptr || step->prompts == 0);
     return Plan(recorder, *stream_, captures ? Plan::Replay::kGraph : Plan::Replay::kDirect, trace_.get());
   };
   plans_.get(key, build).run(arena_);
@@ -178,17 +172,16 @@ void Runner::sample(const Schedule& schedule, int64_t rows, std::vector<TokenOut
 
 void Runner::run(const Schedule& schedule, std::vector<TokenOutput>& outputs) {
   const StepShape shape = inputs_.shape_of(schedule);
-  if (trace_) trace_->set_phase(schedule.is_decode ? "decode" : "prefill");
+  if (trace_) trace_->set_phase(shape.prompts == 0 ? "decode" : "prefill");
   inputs_.upload(schedule, shape, *stream_);
   run_plan(shape);
 
-  int64_t first_row = 0;
-  for (const Chunk& chunk : schedule.chunks) {
-    if (chunk.sequence->awaits_scores()) score_prompt(chunk, first_row);
-    first_row += chunk.num_tokens;
+  for (int64_t index = schedule.num_decodes; index < std::ssize(schedule.chunks); ++index) {
+    const Chunk& chunk = schedule.chunks[index];
+    if (chunk.sequence->awaits_scores()) score_prompt(chunk, inputs_.first_token(schedule, index));
   }
   if (std::ranges::any_of(schedule.chunks, &Chunk::samples)) {
-    sample(schedule, shape.sequences, outputs);
+    sample(schedule, inputs_.head_rows(shape), outputs);
   } else {
     stream_->synchronize();  // The next step reuses the inputs' host memory.
   }

@@ -32,7 +32,6 @@ class Runner {
  private:
   using PlanKey = std::variant<StepShape, HeadShape>;
 
-  StepShape largest_step() const;
   Tensor unplaced(DType dtype, const Dims& shape) const;
   Tensor unplaced_cache(int64_t num_blocks) const;
   void record(Recorder& recorder, const PlanKey& key) const;

@@ -39,7 +39,7 @@ EngineStats Scheduler::stats() const {
 
 const Schedule& Scheduler::schedule() {
   schedule_.chunks.clear();
-  schedule_.is_decode = true;
+  schedule_.num_decodes = 0;
   const int64_t earlier_preemptions = totals_.num_preemptions;
   // Only the last can be in the middle of a prompt, so the budget reaches them all.
   int64_t budget = limits_.max_num_batched_tokens;
@@ -127,8 +127,9 @@ void Scheduler::release_blocks(Sequence& sequence) {
 
 int64_t Scheduler::add_chunk(Sequence& sequence, int64_t budget) {
   const Chunk chunk{&sequence, std::min(budget, sequence.num_pending())};
+  const bool decodes = chunk.num_tokens == 1 && sequence.num_computed >= sequence.prompt_length;
+  if (decodes && schedule_.num_decodes == std::ssize(schedule_.chunks)) ++schedule_.num_decodes;
   schedule_.chunks.push_back(chunk);
-  schedule_.is_decode &= chunk.num_tokens == 1 && sequence.num_computed >= sequence.prompt_length;
   // A layer writes all its keys before it reads any, so a block can be shared in the step that fills it.
   while (limits_.enable_prefix_caching && (sequence.num_published + 1) * limits_.block_size <= chunk.end()) {
     const int64_t index = sequence.num_published++;

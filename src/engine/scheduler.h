@@ -17,8 +17,8 @@ struct Chunk {
 };
 
 struct Schedule {
-  bool is_decode = false;  ///< Every chunk is one token of an answer.
   std::vector<Chunk> chunks;
+  int64_t num_decodes = 0;  ///< The first this many are each one token of an answer.
 };
 
 struct SchedulerLimits {

@@ -11,10 +11,10 @@ int64_t bucket(int64_t size, int64_t steps);
 
 /// The padded sizes of a step. Steps of one shape share a plan.
 struct StepShape {
-  bool is_decode;
   int64_t tokens;
-  int64_t sequences;
-  int64_t max_seqlen_q;
+  int64_t decodes;
+  int64_t prompts;
+  int64_t max_seqlen_q;  ///< Of the prompts.
   int64_t pages;
 
   auto operator<=>(const StepShape&) const = default;
@@ -23,21 +23,27 @@ struct StepShape {
 /// Turns a schedule into the device tensors that the model reads.
 class StepInputs {
  public:
-  /// No step may exceed `largest` in any size.
-  StepInputs(Device& device, const StepShape& largest, int64_t block_size);
+  StepInputs(Device& device, const SchedulerLimits& limits, int64_t max_model_len);
 
+  /// No step exceeds it in any size.
+  const StepShape& largest() const { return largest_; }
   StepShape shape_of(const Schedule& schedule) const;
+  /// The padded number of chunks.
+  int64_t head_rows(const StepShape& shape) const;
+
   /// Lacks the cache and the RoPE table.
   Batch batch(const StepShape& shape) const;
-  /// The batch's cu_seqlens_q, which is in the same place for every shape.
-  Tensor input_offsets(int64_t sequences) const;
+  /// Element i + 1 is the token after the last of chunk i. It is in the same place for every shape.
+  Tensor input_offsets(int64_t rows) const;
   void upload(const Schedule& schedule, const StepShape& shape, Stream& stream) const;
+  /// After `upload`: where in the batch a chunk starts.
+  int64_t first_token(const Schedule& schedule, int64_t chunk) const;
 
  private:
   Batch carve(const StepShape& shape, int64_t& bytes) const;
 
+  SchedulerLimits limits_;
   StepShape largest_;
-  int64_t block_size_;
   Exchange exchange_;
 };
 

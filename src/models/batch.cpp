@@ -15,17 +15,21 @@ Tensor attend(CallSink& sink, const Batch& batch, int layer, const AttentionInpu
 
   const Tensor out = sink.temporary(query.dtype, query.shape);
   const ops::Window window = inputs.window ? ops::Window{*inputs.window - 1, 0} : ops::Window{-1, -1};
-  if (batch.is_decode) {
-    sink.call(ops::FlashAttnWithKvcache{.q = query.unflatten(0, 1),
+  // In one call, every single token would get as much of a kernel's grid as the longest chunk.
+  const int64_t decodes = batch.num_decodes();
+  if (decodes > 0) {
+    sink.call(ops::FlashAttnWithKvcache{.q = query.narrow(0, 0, decodes).unflatten(0, 1),
                                         .k_cache = key_cache,
                                         .v_cache = value_cache,
                                         .cache_seqlens = batch.seqlens_k,
-                                        .block_table = batch.block_table,
+                                        .block_table = batch.block_table.narrow(0, 0, decodes),
                                         .causal = true,
                                         .window_size = window,
-                                        .out = out.unflatten(0, 1)});
-  } else {
-    sink.call(ops::FlashAttnVarlenFunc{.q = query,
+                                        .out = out.narrow(0, 0, decodes).unflatten(0, 1)});
+  }
+  if (batch.num_prompts() > 0) {
+    const int64_t prompt_tokens = query.shape[0] - decodes;
+    sink.call(ops::FlashAttnVarlenFunc{.q = query.narrow(0, decodes, prompt_tokens),
                                        .k = key_cache,
                                        .v = value_cache,
                                        .cu_seqlens_q = batch.cu_seqlens_q,
@@ -34,8 +38,8 @@ Tensor attend(CallSink& sink, const Batch& batch, int layer, const AttentionInpu
                                        .max_seqlen_k = batch.max_seqlen_k,
                                        .causal = true,
                                        .window_size = window,
-                                       .block_table = batch.block_table,
-                                       .out = out});
+                                       .block_table = batch.block_table.narrow(0, decodes, batch.num_prompts()),
+                                       .out = out.narrow(0, decodes, prompt_tokens)});
   }
   return out.view({query.shape[0], query.shape[1] * query.shape[2]});
 }

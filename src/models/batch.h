@@ -5,15 +5,18 @@
 namespace tenon {
 
 /// The tokens of one step, and where their sequences' keys and values are kept. All tensors are on the device.
+/// First come S sequences that decode a single token each, then the chunks of P prompts.
 struct Batch {
-  bool is_decode = false;  ///< One token a sequence.
-  Tensor token_ids;        ///< int32 [T]
-  Tensor positions;        ///< int64 [T]
-  Tensor slot_mapping;     ///< int64 [T]. -1 for padding.
-  Tensor cu_seqlens_q;     ///< int32 [B + 1]
-  Tensor cu_seqlens_k;     ///< int32 [B + 1]
-  Tensor seqlens_k;        ///< int32 [B], this step's tokens included.
-  Tensor block_table;      ///< int32 [B, pages]
+  int64_t num_decodes() const { return seqlens_k.shape[0]; }
+  int64_t num_prompts() const { return block_table.shape[0] - num_decodes(); }
+
+  Tensor token_ids;     ///< int32 [T]
+  Tensor positions;     ///< int64 [T]
+  Tensor slot_mapping;  ///< int64 [T]. -1 for padding.
+  Tensor seqlens_k;     ///< int32 [S], this step's token included.
+  Tensor cu_seqlens_q;  ///< int32 [P + 1], counted from token S.
+  Tensor cu_seqlens_k;  ///< int32 [P + 1]
+  Tensor block_table;   ///< int32 [S + P, pages]
   int64_t max_seqlen_q = 0;
   int64_t max_seqlen_k = 0;
   Tensor cos_sin_cache;  ///< float32 [max_model_len, D]

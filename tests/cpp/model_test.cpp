@@ -20,15 +20,15 @@ class CanonicalCalls : public testing::Test {
     for (const Weight& weight : opened.model->weight_table()) {
       *weight.tensor = recorder.temporary(config.dtype, weight.shape());
     }
-    const StepShape shape{is_decode, is_decode ? 3 : 40, 3, is_decode ? 1 : 20, 2};
-    const StepInputs inputs(host_device(), shape, 16);
+    const StepShape shape = is_decode ? StepShape{3, 3, 0, 0, 2} : StepShape{40, 0, 3, 20, 2};
+    const StepInputs inputs(host_device(), {.max_num_seqs = 3, .max_num_batched_tokens = 40, .block_size = 16}, 32);
     Batch batch = inputs.batch(shape);
     batch.cos_sin_cache = recorder.temporary(DType::kFloat32, {32, config.head_dim});
     batch.kv_cache =
         recorder.temporary(config.dtype, {config.num_layers, 2, 6, 16, config.num_kv_heads, config.head_dim});
     const Tensor hidden = recorder.temporary(config.dtype, {shape.tokens, config.hidden_size});
     model.forward(recorder, batch, hidden);
-    Sampler(host_device(), 3).record(recorder, {.rows = 3}, model, hidden, batch.cu_seqlens_q);
+    Sampler(host_device(), 3).record(recorder, {.rows = 3}, model, hidden, inputs.input_offsets(3));
 
     Names names;
     for (const Recorder::Step& step : recorder.steps()) names.push_back(step.call.name());

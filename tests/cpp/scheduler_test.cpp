@@ -53,7 +53,8 @@ class Simulation {
     std::ranges::fill(holders_, 0);
     int64_t tokens = 0;
     for (const Chunk& chunk : schedule.chunks) {
-      expect(chunk.num_tokens == 1 || (chunk.num_tokens > 1 && !schedule.is_decode), "a decode step has single tokens");
+      const bool decodes = &chunk - schedule.chunks.data() < schedule.num_decodes;
+      expect(decodes ? chunk.num_tokens == 1 : chunk.num_tokens >= 1, "a decode is a single token");
       tokens += chunk.num_tokens;
       write(chunk);
     }
@@ -170,7 +171,7 @@ TEST(Scheduler, APromptsChunksShareTheirStepsWithDecoding) {
     ASSERT_EQ(schedule.chunks.size(), 2);
     EXPECT_EQ(schedule.chunks[0].num_tokens, 1);
     EXPECT_EQ(schedule.chunks[1].num_tokens, expected);
-    EXPECT_EQ(schedule.is_decode, expected == 1);
+    EXPECT_EQ(schedule.num_decodes, expected == 1 ? 2 : 1);
   }
 }
 
