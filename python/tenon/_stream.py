@@ -56,6 +56,11 @@ class Stream:
         self._abort()
         post([(self._inbox, None)])
 
+    @property
+    def has_news(self) -> bool:
+        """Whether the next item is there already."""
+        return bool(self._inbox.items)
+
     def __enter__(self) -> "Stream":
         return self
 

@@ -68,6 +68,9 @@ class Tokenizer:
         text: str = self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
         return text
 
+    def has_token(self, token_id: int) -> bool:
+        return self._backend.id_to_token(token_id) is not None
+
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text."""
         if token_id not in self._token_bytes:

@@ -6,14 +6,20 @@ from typing import Annotated
 import typer
 
 import tenon
+from tenon._cli.bench_serve import bench_serve
 from tenon._cli.chat import chat
 from tenon._cli.generate import generate
 from tenon._cli.inspection import explain, ops
+from tenon._cli.serve import serve
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 # Unknown flags reach the command, so that it can say which of them name something that Tenon lacks.
 _app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(generate)
 _app.command()(chat)
+_app.command()(serve)
+_bench = typer.Typer(no_args_is_help=True, help="Measure speed.")
+_bench.command("serve")(bench_serve)
+_app.add_typer(_bench, name="bench")
 _app.command()(ops)
 _app.command()(explain)
 

@@ -1,0 +1,1 @@
+"""The OpenAI API over one engine. docs/server.md describes it."""
