@@ -29,19 +29,28 @@ class Frontend:
         self._engine.check(request.prompt_token_ids, request.settings(0))
         return request
 
-    def chat_prompt(
+    def chat_prompt(self, messages: Sequence[Message], **options: Any) -> dict[str, Any]:
+        """The options are those of `chat_text`."""
+        text = self.chat_text(messages, **options)
+        # The template writes the start token itself.
+        ids = self._need_tokenizer("a conversation").encode(text, add_special_tokens=False)
+        return {"prompt": text, "prompt_token_ids": ids}
+
+    def chat_text(
         self,
         messages: Sequence[Message],
         *,
-        chat_template: str | None = None,
+        chat_template: str | ChatTemplate | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> dict[str, Any]:
+    ) -> str:
         tokenizer = self._need_tokenizer("a conversation")
-        if chat_template is not None:
-            template: ChatTemplate | None = ChatTemplate(chat_template, tokenizer.special_tokens)
+        if isinstance(chat_template, ChatTemplate):
+            template: ChatTemplate | None = chat_template
+        elif chat_template is not None:
+            template = ChatTemplate(chat_template, tokenizer.special_tokens)
         else:
             template = (tools and tokenizer.tool_template) or tokenizer.chat_template
         if template is None:
@@ -52,9 +61,7 @@ class Frontend:
         if "messages" in variables:
             raise ValueError("chat_template_kwargs cannot replace the messages")
         own = {"tools": tools, "add_generation_prompt": add_generation_prompt}
-        text = template.render(messages, own | dict(variables), continue_final_message=continue_final_message)
-        # The template writes the start token itself.
-        return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
+        return template.render(messages, own | dict(variables), continue_final_message=continue_final_message)
 
     def _tokenize(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt

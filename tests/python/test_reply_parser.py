@@ -87,7 +87,7 @@ CALLS = "{% for message in messages %}{% for call in message.tool_calls %}CALL{%
 )
 def test_formats_are_told_by_what_the_template_writes(checkpoint, template, tools, thinks):
     def render(messages, tools=None, chat_template_kwargs=()):
-        return {"prompt": ChatTemplate(template, {}).render(messages, {"tools": tools, **dict(chat_template_kwargs)})}
+        return ChatTemplate(template, {}).render(messages, {"tools": tools, **dict(chat_template_kwargs)})
 
     formats = choose_formats(Tokenizer(checkpoint), render, "auto", "auto")
     assert (formats.tools, formats.thinks) == (tools, thinks)

@@ -22,6 +22,9 @@ from tenon._server.model import ServedModel
 from tenon._server.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from tenon._server.reply import Json
 
+# Clients tokenize a text to learn how much of it to cut, so it may be longer than the context.
+_LEAST_TOKENIZE_LIMIT = 1 << 19
+
 
 def build_app(model: ServedModel, *, api_keys: Sequence[str], max_pending: int) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
@@ -81,7 +84,9 @@ def _tokenize(model: ServedModel, fields: TokenizeRequest) -> Response:
     if (fields.prompt is None) == (not fields.messages):
         raise ApiError("give either prompt or messages", "prompt")
     is_chat = fields.prompt is None
-    text = model.chat_prompt(fields)["prompt"] if fields.prompt is None else fields.prompt
+    text = model.chat_text(fields) if fields.prompt is None else fields.prompt
+    if model.is_far_longer(text, most := max(model.engine.max_model_len, _LEAST_TOKENIZE_LIMIT)):
+        raise ApiError(f"the text has far more than {most} tokens", "messages" if is_chat else "prompt")
     adds = not is_chat if fields.add_special_tokens is None else fields.add_special_tokens
     tokens = model.tokenizer.encode(text, add_special_tokens=adds)
     return _json({"count": len(tokens), "max_model_len": model.engine.max_model_len, "tokens": tokens})

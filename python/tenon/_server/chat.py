@@ -32,21 +32,21 @@ class ChatReply(Reply):
             logprobs=fields.top_logprobs if fields.logprobs else None,
             skip_special_tokens=fields.skip_special_tokens and not formats.needs_special_tokens,
         )
-        prompt = model.chat_prompt(fields)
-        super().__init__(fields, name, [model.prepare(prompt, params, field="messages", asked=asked)])
+        text = model.chat_text(fields)
+        # The template writes the start token itself.
+        request = model.prepare(text, params, add_special_tokens=False, field="messages", asked=asked)
+        super().__init__(fields, name, [request])
 
         self._fields = fields
         names = {tool["function"]["name"] for tool in fields.tools}
         self._parsers = [
-            ReplyParser(
-                prompt["prompt"], thinks=formats.thinks, tools=formats.tools if names else None, tool_names=names
-            )
+            ReplyParser(text, thinks=formats.thinks, tools=formats.tools if names else None, tool_names=names)
             for _ in range(fields.n)
         ]
         self._num_calls = [0] * fields.n
         self._unopened = set(range(fields.n))
         # vLLM puts these beside the choices: in the first chunk, or in the whole reply.
-        self._about_prompt: Json = {"prompt_token_ids": prompt["prompt_token_ids"]} if fields.return_token_ids else {}
+        self._about_prompt: Json = {"prompt_token_ids": request.prompt_token_ids} if fields.return_token_ids else {}
 
     def whole(self) -> Json:
         return super().whole() | self._about_prompt

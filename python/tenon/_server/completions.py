@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from tenon._outputs import Logprob
 from tenon._request import Request, Update
@@ -27,7 +26,6 @@ class CompletionReply(Reply):
         if fields.max_tokens == 0 and not fields.echo:
             raise ApiError("max_tokens may be 0 only with echo", "max_tokens")
         self._fields = fields
-        self._echoes_scores = fields.echo and fields.logprobs is not None
         wanted = [fields.prompt_logprobs, fields.logprobs if fields.echo else None]
         default_max_tokens = model.default_max_tokens or _DEFAULT_MAX_TOKENS
         params = fields.sampling_params(
@@ -37,12 +35,18 @@ class CompletionReply(Reply):
             prompt_logprobs=max((count for count in wanted if count is not None), default=None),
         )
         requests = [
-            model.prepare(_tokenize(model, prompt, fields), params, field="prompt", asked=fields.max_tokens)
+            model.prepare(
+                prompt, params, add_special_tokens=fields.add_special_tokens, field="prompt", asked=fields.max_tokens
+            )
             for prompt in prompts
         ]
         super().__init__(fields, name, requests)
-        self._echoes = [_text_of(request) if fields.echo else "" for request in requests]
-        self._prompt_scores: dict[int, _Scores] = {}
+        # What every choice of a prompt starts with.
+        self._openings = {
+            place: self._opening(request, [])
+            for place, request in enumerate(requests)
+            if params.prompt_logprobs is None
+        }
         self._early: dict[int, list[Update]] = {}
         # Of each choice that has begun: where in its text the next token starts.
         self._offsets: dict[int, int] = {}
@@ -55,15 +59,19 @@ class CompletionReply(Reply):
     def _pieces(self, update: Update) -> list[Json]:
         place = update.request_index
         if update.prompt_logprobs:
-            self._prompt_scores[place] = update.prompt_logprobs
-        elif self.requests[place].params.prompt_logprobs is not None and place not in self._prompt_scores:
+            self._openings[place] = self._opening(self.requests[place], update.prompt_logprobs)
+        elif place not in self._openings:
             self._early.setdefault(place, []).append(update)  # Every choice needs the scores that the first brings.
             return []
         return [piece for one in (update, *self._early.pop(place, ())) for piece in self._continue(one)]
 
     def _continue(self, update: Update) -> Iterator[Json]:
         index = self._place(update)
-        opening = {} if index in self._offsets else self._open(index, update.request_index)
+        if index not in self._offsets:
+            opening = self._openings[update.request_index]
+            self._offsets[index] = len(opening.get("text", ""))
+            if opening:
+                yield {"index": index, "text": "", "logprobs": None, "finish_reason": None} | opening
         piece = {"index": index, "text": update.text, "logprobs": None, "finish_reason": update.finish_reason}
         if self._fields.logprobs is not None:
             scores = update.logprobs or []
@@ -77,21 +85,16 @@ class CompletionReply(Reply):
             piece["token_ids"] = update.token_ids
         if update.finish_reason:
             piece["stop_reason"] = update.stop_reason
-        if opening:
-            yield {"index": index, "text": "", "logprobs": None, "finish_reason": None} | opening
         yield piece
 
-    def _open(self, index: int, place: int) -> Json:
-        """What a choice says of its prompt."""
-        request, text = self.requests[place], self._echoes[place]
+    def _opening(self, request: Request, scores: _Scores) -> Json:
         ids = request.prompt_token_ids
-        self._offsets[index] = len(text)
-        opening: Json = {"text": text} if self._fields.echo else {}
-        if self._echoes_scores:
+        opening: Json = {"text": _text_of(request)} if self._fields.echo else {}
+        if self._fields.echo and self._fields.logprobs is not None:
             spellings = [request.tokenizer.token_bytes(token) if request.tokenizer else None for token in ids]
-            opening["logprobs"] = self._logprobs(ids, spellings, self._prompt_scores[place], _locate(spellings, text))
+            opening["logprobs"] = self._logprobs(ids, spellings, scores, _locate(spellings, opening["text"]))
         if self._fields.prompt_logprobs is not None:
-            opening["prompt_logprobs"] = vllm_prompt_logprobs(self._prompt_scores[place])
+            opening["prompt_logprobs"] = vllm_prompt_logprobs(scores)
         if self._fields.return_token_ids:
             opening["prompt_token_ids"] = ids
         return opening
@@ -111,13 +114,6 @@ class CompletionReply(Reply):
             "top_logprobs": [top(token, entries) if entries else None for token, entries in pairs],
             "text_offset": offsets,
         }
-
-
-def _tokenize(model: ServedModel, prompt: str | list[int], fields: CompletionRequest) -> dict[str, Any]:
-    if not isinstance(prompt, str):
-        return {"prompt_token_ids": prompt}
-    ids = model.tokenizer.encode(prompt, add_special_tokens=fields.add_special_tokens)
-    return {"prompt": prompt, "prompt_token_ids": ids}
 
 
 def _text_of(request: Request) -> str:

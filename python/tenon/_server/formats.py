@@ -34,13 +34,13 @@ class Formats:
 
 
 def choose_formats(
-    tokenizer: Tokenizer, render: Callable[..., dict[str, object]], tool_parser: str, reasoning_parser: str
+    tokenizer: Tokenizer, render: Callable[..., str], tool_parser: str, reasoning_parser: str
 ) -> Formats:
-    """`render` is `Frontend.chat_prompt`. A parser's name may be "auto"."""
+    """`render` is `Frontend.chat_text`. A parser's name may be "auto"."""
     shown = ""
     for sample in _SAMPLES:
         with suppress(ValueError):  # A template may know no tools, and a checkpoint may have no template.
-            shown += str(render(**sample)["prompt"])
+            shown += render(**sample)
 
     def decoded_token(tag: str, *, skip_special_tokens: bool = False) -> str | None:
         ids = tokenizer.encode(tag, add_special_tokens=False)

@@ -69,7 +69,7 @@ class GenerationEndpoint(Generic[_Fields]):
         stopwatch = Stopwatch(self._metrics)
         with self._queue.hold(1):
             body = await Body.read(Request(scope, receive))
-            reply = await body.handle(self._kind, lambda it: self._start_reply(self._model, it, self._queue.capacity))
+            reply = await body.handle(self._kind, self._prepare)
             with (
                 self._queue.hold(reply.num_choices - 1),
                 await body.work(partial(self._model.engine.submit, reply.requests)) as stream,
@@ -82,6 +82,11 @@ class GenerationEndpoint(Generic[_Fields]):
                     )
                 finally:
                     watcher.cancel()
+
+    def _prepare(self, fields: _Fields) -> Reply:
+        reply = self._start_reply(self._model, fields, self._queue.capacity)
+        self._model.check_logprobs(reply.requests)
+        return reply
 
 
 class _Exchange:
@@ -101,7 +106,9 @@ class _Exchange:
         while await self._next_chunks() is not None:
             pass
         if not self._is_abandoned:
-            await Response(to_json(self._reply.whole()), media_type="application/json")(scope, receive, send)
+            whole = self._reply.whole()
+            content = await asyncio.to_thread(_encode_by_choice, whole) if self._reply.has_logprobs else to_json(whole)
+            await Response(content, media_type="application/json")(scope, receive, send)
 
     async def send_events(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
@@ -136,6 +143,12 @@ class _Exchange:
                 return chunks
         await asyncio.sleep(0)
         return chunks
+
+
+def _encode_by_choice(whole: Json) -> bytes:
+    """The encoder keeps the GIL, so other threads get their turns between its calls."""
+    choices = b",".join([to_json(choice) for choice in whole.pop("choices")])
+    return b'%b,"choices":[%b]}' % (to_json(whole).removesuffix(b"}"), choices)
 
 
 def _events(chunks: list[Json]) -> bytes:

@@ -10,6 +10,7 @@ from tenon._server.errors import ApiError
 
 _MAX_N = 128
 _MAX_STOP_STRINGS = 64
+_MAX_LISTED_TOKENS = 1024
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _Self = TypeVar("_Self", bound="Fields")
@@ -57,11 +58,11 @@ class Sampling(Fields):
     repetition_penalty: float | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    logit_bias: dict[str, Any] | None = None
+    logit_bias: Annotated[dict[str, Any], Field(max_length=_MAX_LISTED_TOKENS)] | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
     stop: Annotated[list[str], Field(max_length=_MAX_STOP_STRINGS), FailFast()] = []
-    stop_token_ids: _TokenIds = []
+    stop_token_ids: Annotated[_TokenIds, Field(max_length=_MAX_LISTED_TOKENS)] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: _Count | None = None

@@ -24,6 +24,9 @@ class Reply(ABC):
     def __init__(self, fields: Generation, model: str, requests: Sequence[Request]) -> None:
         self.requests = requests
         self.is_streamed = fields.stream
+        self.has_logprobs = any(
+            count is not None for count in (requests[0].params.logprobs, requests[0].params.prompt_logprobs)
+        )
         self.num_choices = len(requests) * fields.n
         self._options = fields.stream_options
         self._n = fields.n
