@@ -66,8 +66,9 @@ class Decode:
 
     def measure(self, generate: Generate) -> float:
         """A long run less a short one leaves decode steps whose mean context is the stated one."""
-        ids = prompts(self.batch, self.context - self.steps // 2)
-        span = seconds(lambda: generate(ids, 1 + self.steps)) - seconds(lambda: generate(ids, 1))
+        # Each run has its own prompts, or the second would find them in the prefix cache.
+        first, second = (prompts(self.batch, self.context - self.steps // 2) for _ in range(2))
+        span = seconds(lambda: generate(first, 1 + self.steps)) - seconds(lambda: generate(second, 1))
         return self.batch * self.steps / span
 
 

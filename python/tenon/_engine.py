@@ -64,7 +64,10 @@ class _Dispatcher:
         self._loop = loop
         self._lock = threading.Lock()
         self._choices: dict[int, tuple[Choice, Inbox]] = {}
-        self._threads: list[threading.Thread] = []
+        self._threads = [
+            threading.Thread(target=loop.run, name="tenon-engine", daemon=True),
+            threading.Thread(target=self._dispatch, name="tenon-outputs", daemon=True),
+        ]
         self._process: int | None = None
         self._is_closed = False
 
@@ -91,16 +94,17 @@ class _Dispatcher:
             return
         self._is_closed = True
         self._loop.stop()
-        if threading.current_thread() not in self._threads:  # The garbage collector may call this on any thread.
-            for thread in self._threads:
+        threads, self._threads = self._threads, []
+        if threading.current_thread() not in threads:  # The garbage collector may call this on any thread.
+            for thread in filter(threading.Thread.is_alive, threads):
                 thread.join()
 
     def _start_threads(self) -> None:
+        """Not before the first request, so that an unused engine survives a fork."""
         self._process = os.getpid()
-        for name, work in [("tenon-engine", self._loop.run), ("tenon-outputs", self._dispatch)][len(self._threads) :]:
-            thread = threading.Thread(target=work, name=name, daemon=True)
-            thread.start()
-            self._threads.append(thread)
+        for thread in self._threads:
+            if thread.ident is None:
+                thread.start()
 
     def _cancel(self, ids: Sequence[int]) -> None:
         # No lock, since the garbage collector may call this on a thread that holds it.

@@ -3,7 +3,7 @@
 import copy
 import logging
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,8 @@ class SamplingParams:
         for name in ("include_stop_str_in_output", "detokenize", "skip_special_tokens"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, got {getattr(self, name)!r}")
+        if isinstance(self.stop_token_ids, Iterator):  # Checking would use it up.
+            self.stop_token_ids = list(self.stop_token_ids)
         if stop_strings(self) and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
         native_params(self).check()
@@ -97,7 +99,7 @@ def native_params(params: SamplingParams) -> _native.SamplingParams:
     return assign(
         _native.SamplingParams(),
         **_NEUTRAL_SAMPLING | given,
-        seed=params.seed,
+        seed=None if params.seed == -1 else params.seed,
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         logit_bias=_logit_bias(params.logit_bias),
@@ -142,6 +144,7 @@ class GenerationDefaults:
         """A checked copy with nothing left to decide. Warns once of defaults that would apply and that Tenon lacks."""
         filled = copy.copy(params)
         filled.__post_init__()
+        filled.stop, filled.stop_token_ids = stop_strings(params), native_params(params).stop_token_ids
         defaults: dict[str, Any] = _NEUTRAL_SAMPLING
         if all(getattr(params, name) is None for name in _SHAPING):
             asks_for_chance = params.seed is not None or params.n > 1

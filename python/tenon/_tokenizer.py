@@ -103,9 +103,12 @@ class Detokenizer:
         self._held: list[int] = []
 
     def add(self, ids: Sequence[int], *, is_last: bool) -> str:
+        after = self._decode([*self._context, *self._held, *ids])
+        if len(ids) > 1 and _BROKEN_CHARACTER in after:
+            # A decoder may let one bad byte spoil its neighbours, and the text must not depend on how tokens arrive.
+            return "".join(self.add([token], is_last=False) for token in ids) + self.add([], is_last=is_last)
         self._held += ids
         before = self._decode(self._context)
-        after = self._decode(self._context + self._held)
         if not is_last and (after.endswith(_BROKEN_CHARACTER) or after == before):
             return ""
         # The context reads differently only if it ended inside a character, or the new bytes spoil its last one.

@@ -68,8 +68,7 @@ class Engine::Impl {
     require(!is_running_, "another thread is in Engine::step");
     outputs_.clear();
     if (scheduler_.is_idle()) return {};
-    const Schedule& schedule = scheduler_.schedule();
-    run(schedule, lock);
+    const Schedule& schedule = run_batch(lock);
 
     std::ranges::sort(leaving_);
     auto output = outputs_.begin();
@@ -86,22 +85,22 @@ class Engine::Impl {
   Runner runner;
 
  private:
-  void run(const Schedule& schedule, std::unique_lock<std::mutex>& lock) {
-    is_running_ = true;
-    lock.unlock();
-    const auto resume = [&] {
+  const Schedule& run_batch(std::unique_lock<std::mutex>& lock) {
+    try {
+      const Schedule& schedule = scheduler_.schedule();
+      is_running_ = true;
+      lock.unlock();
+      runner.run(schedule, outputs_);
       lock.lock();
       is_running_ = false;
-    };
-    try {
-      runner.run(schedule, outputs_);
+      return schedule;
     } catch (...) {
-      resume();
+      if (!lock.owns_lock()) lock.lock();
+      is_running_ = false;
       scheduler_.recover();
       remove_leaving();
       throw;
     }
-    resume();
   }
 
   void append(Sequence& sequence, TokenOutput& output) {

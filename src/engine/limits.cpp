@@ -40,7 +40,7 @@ Limits requested_limits(const EngineOptions& options, const ModelConfig& config,
   limits.block_size = in_range("block_size", options.block_size, 1 << 16);
   require(limits.block_size % kBlockSizeMultiple == 0, "block_size must be a multiple of {}, got {}",
           kBlockSizeMultiple, limits.block_size);
-  // A CPU step of this size takes about a second, which bounds the wait after Ctrl-C.
+  // A CPU step of this size takes about a second, which bounds how long a prompt holds up other answers.
   const int64_t default_tokens = &device == &host_device() ? 512 : 8192;
   limits.max_num_batched_tokens =
       in_range("max_num_batched_tokens", options.max_num_batched_tokens.value_or(default_tokens), 1 << 20);

@@ -30,7 +30,7 @@ struct TokenRace {
 
   /// Logits here and below have been through TokenSearch::cleaned.
   TENON_HOST_DEVICE void enter(Standing& standing, float logit, int token) const {
-    const float scaled = logit == largest ? 0 : (logit - largest) / temperature;
+    const float scaled = logit == largest ? 0 : (logit - largest) * inverse_temperature;
     if (has_top_p()) standing.mass += TokenSearch::mass_of(scaled, 0);
     const float uniform = token_uniform(stream, token);
     if (scaled + noise_bound(uniform) < standing.score) return;
@@ -44,7 +44,7 @@ struct TokenRace {
   /// `least` is the logit that top-k leaves last.
   template <class Row>
   TENON_HOST_DEVICE int draw(const Row& row, float least) const {
-    if (min_p > 0) least = fmaxf(least, fminf(largest + temperature * logf(min_p), largest));
+    if (min_p > 0) least = fmaxf(least, fminf(largest + logf(min_p) / inverse_temperature, largest));
     Standing standing = row.race(*this, least);
     const double wanted = top_p * static_cast<double>(standing.mass);
     while (has_top_p() && row.logit(standing.winner) < largest) {
@@ -56,7 +56,7 @@ struct TokenRace {
   }
 
   float largest;
-  float temperature;
+  float inverse_temperature;
   float min_p;
   float top_p;
   uint64_t stream;

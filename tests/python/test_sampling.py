@@ -152,7 +152,11 @@ def test_a_tiny_temperature_picks_the_best_float16_logit(device, provider, tempe
 
 
 def test_min_tokens_holds_off_every_token_that_would_end_the_answer(llm):
-    for settings, last in [({}, EOS), ({"stop_token_ids": [7]}, 7)]:
+    for settings, last in [
+        ({}, EOS),
+        ({"stop_token_ids": iter([7])}, 7),
+        ({"stop_token_ids": torch.tensor([8, 9])}, 9),
+    ]:
         params = tenon.SamplingParams(temperature=1, min_tokens=5, logit_bias={EOS: 50, last: 100}, **settings)
         answer = llm.generate("a", params)[0].outputs[0]
         assert (len(answer.token_ids), answer.token_ids[-1], answer.finish_reason) == (6, last, "stop")

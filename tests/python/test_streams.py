@@ -176,6 +176,8 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
 for stream in [llm._engine.submit([request, request]) for _ in range(3)]:
     with pytest.raises((ValueError, RuntimeError), match="trace"):
         list(stream)
+with pytest.raises((ValueError, RuntimeError), match="trace"):
+    llm.generate("a" * 40, use_tqdm=False)
 stats = llm._engine.stats()
 assert "trace" in llm._engine.failure
 assert stats.num_running == stats.num_waiting == stats.num_used_kv_blocks == stats.num_cached_tokens == 0

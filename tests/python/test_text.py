@@ -44,15 +44,29 @@ def test_a_sentencepiece_answer_keeps_its_spaces(tmp_path):
     assert [Tokenizer(tmp_path).token_bytes(token) for token in range(4)] == [b" one", b" two", b"s", b"<s>"]
 
 
-@pytest.mark.parametrize("prompt", ["a😀😀", "a😀\n\n\n", "😀é😀é"])
-@pytest.mark.parametrize("answer", ["😀a", "\na"])
-def test_byte_fallback_survives_any_end_of_the_prompt(tmp_path, prompt, answer):
+@pytest.fixture
+def byte_fallback(tmp_path):
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
     backend.save(str(tmp_path / "tokenizer.json"))
-    assert "".join(stream(Tokenizer(tmp_path), backend.encode(prompt).ids, backend.encode(answer).ids)) == answer
-    assert b"".join(map(Tokenizer(tmp_path).token_bytes, backend.encode(answer).ids)) == answer.encode()
+    return Tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("prompt", ["a😀😀", "a😀\n\n\n", "😀é😀é"])
+@pytest.mark.parametrize("answer", ["😀a", "\na"])
+def test_byte_fallback_survives_any_end_of_the_prompt(byte_fallback, prompt, answer):
+    prompt_ids, ids = (byte_fallback.encode(text, add_special_tokens=False) for text in (prompt, answer))
+    assert "".join(stream(byte_fallback, prompt_ids, ids)) == answer
+    assert b"".join(map(byte_fallback.token_bytes, ids)) == answer.encode()
+
+
+@QUICK
+@given(batches=st.lists(st.lists(st.sampled_from([0x0A, 0xC3, 0xA9, 0xFF, 256]))))
+def test_text_does_not_depend_on_how_many_tokens_arrive_together(byte_fallback, batches):
+    detokenizer = Detokenizer(byte_fallback, [256], skip_special_tokens=True)
+    pieces = [detokenizer.add(batch, is_last=False) for batch in batches] + [detokenizer.add([], is_last=True)]
+    assert "".join(pieces) == "".join(stream(byte_fallback, [256], [token for batch in batches for token in batch]))
 
 
 def test_tokens_that_only_the_config_declares_are_added(editable):

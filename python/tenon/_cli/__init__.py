@@ -1,5 +1,6 @@
 """The `tenon` command."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -11,6 +12,8 @@ from tenon._cli.chat import chat
 from tenon._cli.generate import generate
 from tenon._cli.inspection import explain, ops
 from tenon._cli.serve import serve
+
+_INTERRUPTED = 130
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 # Unknown flags reach the command, so that it can say which of them name something that Tenon lacks.
@@ -40,6 +43,13 @@ def _commands(
 def main() -> None:
     try:
         _app(prog_name="tenon")
+    except SystemExit as ending:
+        if ending.code != _INTERRUPTED:
+            raise
+        # An orderly exit would wait for the engine's step, which on a CPU can take many seconds.
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(_INTERRUPTED)
     except (ValueError, RuntimeError, MemoryError, OSError) as error:
         print(f"tenon: error: {error or type(error).__name__}", file=sys.stderr)
         sys.exit(1)

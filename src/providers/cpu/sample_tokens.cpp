@@ -78,8 +78,8 @@ struct SampleTokens : Kernel<ops::SampleTokens> {
         std::ranges::partial_sort_copy(logits, top, std::greater());
         least = top.back();
       }
-      const ops::TokenRace race{std::ranges::max(logits), at<float>(args.temperature, row), at<float>(args.min_p, row),
-                                at<float>(args.top_p, row),
+      const ops::TokenRace race{std::ranges::max(logits), 1 / at<float>(args.temperature, row),
+                                at<float>(args.min_p, row), at<float>(args.top_p, row),
                                 ops::random_stream(at<int64_t>(args.seeds, row), at<int64_t>(args.positions, row))};
       at<int64_t>(args.out, row) = race.draw(Row{logits}, least);
     });

@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kThreads) sample_tokens_kernel(Rows<T> logits,
   const Row<P> row{logits[i], size};
   float own_largest = -INFINITY;
   row.for_each_from(-INFINITY, [&](int /*token*/, float logit) { own_largest = fmaxf(own_largest, logit); });
-  const TokenRace race{block_reduce(own_largest, Max()), draws.temperature[i], draws.min_p[i], draws.top_p[i],
+  const TokenRace race{block_reduce(own_largest, Max()), 1 / draws.temperature[i], draws.min_p[i], draws.top_p[i],
                        ops::random_stream(draws.seeds[i], draws.positions[i])};
   const int64_t k = draws.top_k[i];
   const int token = race.draw(row, k >= 1 && k < size ? row.kth_largest(static_cast<int>(k), own_largest) : -INFINITY);
