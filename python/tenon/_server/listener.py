@@ -11,6 +11,9 @@ from starlette.types import ASGIApp
 # Longer than clients keep an idle connection, so none sends a request on one that is being closed.
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
+# uvloop accepts one connection from a socket in each turn, and with hundreds of streams a turn takes milliseconds.
+# It is given copies of the socket, or a burst of clients would wait for seconds.
+_ACCEPTS_PER_TURN = 32
 
 
 class Listener:
@@ -47,4 +50,4 @@ class Listener:
         # uvicorn raises the signal again once it has shut down, which would turn a clean end into a failure.
         signal.signal(signal.SIGTERM, lambda *_: None)
         gc.freeze()  # Or every full collection walks the loaded modules, while all streams wait.
-        uvicorn.Server(config).run([self._socket])
+        uvicorn.Server(config).run([self._socket, *(self._socket.dup() for _ in range(_ACCEPTS_PER_TURN - 1))])
