@@ -112,6 +112,18 @@ def test_neither_a_huge_prompt_nor_a_slow_reader_holds_up_others_and_sigterm_let
         assert server.process.wait(60) == 0
 
 
+def test_requests_that_outlast_the_shutdown_are_told(model):
+    with Server(model, "--shutdown-timeout=0") as server:
+        streamed = server.client.completions.create(model=str(model), stream=True, **ENDLESS)
+        whole = server.start("/v1/completions", ENDLESS)
+        wait_until(lambda: server.metrics()["num_requests_running"] == 2)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(streamed)
+        assert whole.getresponse().status == 503
+        assert server.process.wait(60) == 0
+
+
 def test_a_failed_engine_fails_its_requests_and_health(model, tmp_path):
     """A limit on the size of files makes the trace fail, as a full disk would."""
     with Server(model, "--max-num-seqs=1", "--trace", tmp_path / "trace") as server:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 _LACKING = {
     "pipeline parallelism": ["--pp", "--node-rank", "--master-addr", "--master-port"],
     "data parallelism": ["--dp"],
-    "mixture-of-experts models": ["--ep", "--moe-ep-backend", "--use-legacy-moe"],
+    "expert parallelism or choice of MoE back end": ["--ep", "--moe-ep-backend", "--use-legacy-moe"],
     "multi-head latent attention": ["--use-mla"],
     "choice of weight layout": ["--pre-transpose"],
     "asynchronous loading": ["--weight-load"],

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -77,9 +77,11 @@ class GenerationEndpoint(Generic[_Fields]):
                 exchange = _Exchange(reply, stream, stopwatch)
                 watcher = asyncio.create_task(exchange.cancel_on_disconnect(receive))
                 try:
-                    await (
-                        exchange.send_events(send) if reply.is_streamed else exchange.send_whole(scope, receive, send)
-                    )
+                    if not reply.is_streamed:
+                        await exchange.send_whole(scope, receive, send)
+                    else:
+                        with suppress(asyncio.CancelledError):  # A client that does not read cannot be told of the end.
+                            await exchange.send_events(send)
                 finally:
                     watcher.cancel()
 
@@ -127,8 +129,8 @@ class _Exchange:
         for count in range(_UPDATES_PER_WRITE):
             try:
                 update = await anext(self._stream, None)
-            except asyncio.CancelledError:
-                raise
+            except asyncio.CancelledError:  # By uvicorn, once the time to shut down is up.
+                raise ApiError("the server shut down before the reply was complete", status=503) from None
             except BaseException as error:  # A provider written in Python may raise anything.
                 logging.getLogger("tenon").error("a request failed in the engine: %r", error)
                 raise ApiError(f"the engine failed: {error!r}", status=500, code="engine_failed") from None
