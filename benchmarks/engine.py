@@ -6,11 +6,11 @@ Weights are seeded bfloat16. Times are wall-clock through `LLM.generate`, so sch
 """
 
 import argparse
-import functools
 import json
 import random
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -94,8 +94,11 @@ CASES = {
 }
 
 
-def cpu_limits(program: Path) -> Limits:
-    return Limits(**json.loads(subprocess.check_output([program])))
+def cpu_limits() -> Limits:
+    rates = json.loads(
+        subprocess.check_output([sys.executable, "-m", "tenon", "bench", "limits", "--device=cpu", "--json"])
+    )
+    return Limits(rates["bytes_per_s"], rates["flops_per_s"])
 
 
 def cuda_limits() -> Limits:
@@ -130,11 +133,10 @@ def main() -> None:
     parser.add_argument("device", choices=CASES)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-peer", action="store_true", help="leave Transformers out")
-    parser.add_argument("--cpu-limits", type=Path, default=Path(__file__).parents[1] / "build/cpu/bin/cpu_limits")
     options = parser.parse_args()
 
     random.seed(0)
-    read_limits = cuda_limits if options.device == "cuda" else functools.partial(cpu_limits, options.cpu_limits)
+    read_limits = cuda_limits if options.device == "cuda" else cpu_limits
     engines = {"tenon": open_tenon(options.device)}
     if not options.no_peer:
         engines["transformers"] = open_transformers(options.device)

@@ -3,7 +3,12 @@ include(CMakePackageConfigHelpers)
 get_property(modules GLOBAL PROPERTY TENON_MODULES)
 install(TARGETS tenon EXPORT TenonTargets)
 install(TARGETS ${modules} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(FILES ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tenon_manifest.json DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(DIRECTORY include/tenon DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+if(TENON_PYTHON)
+  # These are compiled on first use, against the user's PyTorch.
+  install(DIRECTORY src/providers/aten DESTINATION sources/providers)
+endif()
 
 # A wheel carries Highway, so that it runs on a machine that lacks it.
 get_target_property(highway_type hwy::hwy TYPE)

@@ -1,5 +1,5 @@
-file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp plan/*.cpp models/*.cpp engine/*.cpp)
-add_library(tenon SHARED ${core_sources})
+file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp ops/adapters/*.cpp plan/*.cpp models/*.cpp engine/*.cpp)
+add_library(tenon SHARED ${core_sources} ${PROJECT_BINARY_DIR}/generated/build_ops.cpp)
 add_library(Tenon::tenon ALIAS tenon)
 tenon_configure(tenon)
 target_compile_features(tenon PUBLIC cxx_std_20)
@@ -9,6 +9,7 @@ target_include_directories(tenon PUBLIC
 target_link_libraries(tenon PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS providers/cpu/*.cpp)
+tenon_trim_sources(cpu_sources cpu)
 tenon_add_module(cpu ${cpu_sources})
 target_link_libraries(tenon_cpu PRIVATE hwy::hwy)
 # The kernels keep vectors in arrays, which rules out scalable targets. The others are not worth their compile time.
@@ -19,9 +20,35 @@ target_compile_options(tenon_cpu PRIVATE -fno-strict-aliasing)
 
 if(TENON_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS providers/cuda/*.cpp providers/cuda/*.cu)
+  tenon_trim_sources(cuda_sources cuda)
   tenon_add_module(cuda ${cuda_sources})
   target_link_libraries(tenon_cuda PRIVATE CUDA::cudart_static CUDA::cublasLt)
   # Beside a wheel, NVIDIA's own Python packages can supply cuBLASLt.
   set_property(TARGET tenon_cuda APPEND PROPERTY INSTALL_RPATH
     ${CUDAToolkit_LIBRARY_DIR} $ORIGIN/../../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib)
 endif()
+
+# Linked into the tests and into Python's extension. Its time goes to the references, so it is little optimised.
+file(GLOB conformance_sources CONFIGURE_DEPENDS conformance/*.cpp)
+add_library(tenon_conformance STATIC EXCLUDE_FROM_ALL ${conformance_sources})
+tenon_configure(tenon_conformance)
+target_compile_options(tenon_conformance PRIVATE -O1)
+target_link_libraries(tenon_conformance PUBLIC tenon)
+
+file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cpp)
+add_library(tenon_bench STATIC EXCLUDE_FROM_ALL ${bench_sources})
+tenon_configure(tenon_bench)
+target_link_libraries(tenon_bench PUBLIC tenon)
+set_source_files_properties(bench/workload.cpp bench/timing.cpp PROPERTIES COMPILE_OPTIONS -O1)
+# A limit is the machine's, so its loops may fuse multiply-adds.
+set_source_files_properties(bench/host_peaks.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")
+
+add_executable(write_manifest tools/write_manifest.cpp)
+tenon_configure(write_manifest)
+target_link_libraries(write_manifest PRIVATE tenon)
+set_target_properties(write_manifest PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/generated BUILD_WITH_INSTALL_RPATH OFF)
+set(manifest ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tenon_manifest.json)
+add_custom_command(OUTPUT ${manifest} DEPENDS tenon write_manifest COMMAND_EXPAND_LISTS
+  COMMAND write_manifest ${manifest} cpu $<$<TARGET_EXISTS:tenon_cuda>:cuda> $<$<TARGET_EXISTS:tenon_metax>:metax>)
+add_custom_target(manifest ALL DEPENDS ${manifest})

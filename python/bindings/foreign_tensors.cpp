@@ -42,8 +42,9 @@ Device& device_at(DLDevice location) {
   require(on_host || location.device_id == 0, "is on GPU {}, but Tenon uses the first that CUDA_VISIBLE_DEVICES lists",
           location.device_id);
   const std::string_view name = on_host ? "cpu" : "cuda";
-  Device* loaded = shared_registry().find_device(name);
-  return loaded != nullptr ? *loaded : open_device(shared_registry(), name, {});
+  static auto* const registry = new Registry();  // Never destroyed: a GPU's runtime may be gone by then.
+  Device* loaded = registry->find_device(name);
+  return loaded != nullptr ? *loaded : open_device(*registry, name, {});
 }
 
 /// DLPack's C interface to the object's library, which is faster than __dlpack__ and knows the current stream.
@@ -78,9 +79,13 @@ nb::object export_capsule(nb::handle object) {
 
 }  // namespace
 
-Registry& shared_registry() {
-  static auto* const registry = new Registry();  // Never destroyed: a GPU's runtime may be gone by then.
-  return *registry;
+nb::object as_array(const Tensor& tensor, nb::handle owner) {
+  const DLDataType type = to_dlpack(tensor.dtype);
+  const std::vector<size_t> extents(tensor.shape.begin(), tensor.shape.end());
+  nb::ndarray<nb::array_api> array(
+      tensor.data(), extents.size(), extents.data(), owner.is_none() ? nb::handle() : owner, tensor.strides.begin(),
+      {type.code, type.bits, type.lanes}, tensor.device == &host_device() ? kDLCPU : kDLCUDA, 0);
+  return array.cast(nb::rv_policy::reference);
 }
 
 Tensor ForeignTensors::adopt(const DLTensor& tensor) {
@@ -126,27 +131,24 @@ Tensor ForeignTensors::borrow(nb::handle object, const FieldInfo& field) try {
 }
 
 std::pair<nb::object, Tensor> ForeignTensors::create(DType dtype, const Dims& shape) const {
-  Dims sizes = shape;
-  const DLDataType type = to_dlpack(dtype);
-  if (api_ != nullptr) {
-    DLTensor prototype{.device = location_, .ndim = shape.size(), .dtype = type, .shape = &sizes[0]};
-    DLManagedTensorVersioned* managed = nullptr;
-    std::string failure;
-    const auto note = [](void* target, const char* /*kind*/, const char* message) {
-      *static_cast<std::string*>(target) = message;
-    };
-    if (api_->managed_tensor_allocator(&prototype, &managed, &failure, note) != 0) throw Error(failure);
-    void* data = static_cast<std::byte*>(managed->dl_tensor.data) + managed->dl_tensor.byte_offset;
-    void* object = nullptr;
-    if (api_->managed_tensor_to_py_object_no_sync(managed, &object) != 0) throw nb::python_error();
-    return {nb::steal(static_cast<PyObject*>(object)), Tensor::contiguous(device(), data, dtype, shape)};
+  if (api_ == nullptr) {
+    auto* buffer = new Buffer(device().allocate(shape.product() * size_of(dtype)));
+    const nb::capsule owner(buffer, [](void* owned) noexcept { delete static_cast<Buffer*>(owned); });
+    const Tensor tensor = Tensor::contiguous(device(), buffer->data(), dtype, shape);
+    return {as_array(tensor, owner), tensor};
   }
-  auto* buffer = new Buffer(device().allocate(shape.product() * size_of(dtype)));
-  const nb::capsule owner(buffer, [](void* owned) noexcept { delete static_cast<Buffer*>(owned); });
-  const std::vector<size_t> extents(shape.begin(), shape.end());
-  nb::ndarray<nb::array_api> array(buffer->data(), extents.size(), extents.data(), owner, nullptr,
-                                   {type.code, type.bits, type.lanes}, location_.device_type, location_.device_id);
-  return {array.cast(), Tensor::contiguous(device(), buffer->data(), dtype, shape)};
+  Dims sizes = shape;
+  DLTensor prototype{.device = location_, .ndim = shape.size(), .dtype = to_dlpack(dtype), .shape = &sizes[0]};
+  DLManagedTensorVersioned* managed = nullptr;
+  std::string failure;
+  const auto note = [](void* target, const char* /*kind*/, const char* message) {
+    *static_cast<std::string*>(target) = message;
+  };
+  if (api_->managed_tensor_allocator(&prototype, &managed, &failure, note) != 0) throw Error(failure);
+  void* data = static_cast<std::byte*>(managed->dl_tensor.data) + managed->dl_tensor.byte_offset;
+  void* object = nullptr;
+  if (api_->managed_tensor_to_py_object_no_sync(managed, &object) != 0) throw nb::python_error();
+  return {nb::steal(static_cast<PyObject*>(object)), Tensor::contiguous(device(), data, dtype, shape)};
 }
 
 Device& ForeignTensors::device() const {

@@ -3,12 +3,13 @@
 #include <dlpack/dlpack.h>
 
 #include "bindings.h"
-#include "ops/registry.h"
+#include "core/device.h"
+#include "ops/operator.h"
 
 namespace tenon {
 
-/// The registry that single calls from Python share. Modules are loaded into it as their tensors turn up.
-Registry& shared_registry();
+/// A tensor as an object that supports DLPack, without a copy. `owner`, unless it is None, lives as long as that does.
+nb::object as_array(const Tensor& tensor, nb::handle owner);
 
 /// The Python tensors of one call, seen through DLPack without a copy.
 class ForeignTensors {

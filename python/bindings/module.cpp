@@ -1,3 +1,5 @@
+#include <nanobind/stl/string.h>
+
 #include <cstring>
 #include <filesystem>
 
@@ -26,11 +28,19 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
 }
 
 }  // namespace
+
+void warn_in_python(const std::string& message) {
+  const nb::gil_scoped_acquire lock;
+  nb::module_::import_("logging").attr("getLogger")("tenon").attr("warning")(message);
+}
+
 }  // namespace tenon
 
 NB_MODULE(_native, module) {     // NOLINT
   nb::set_leak_warnings(false);  // Objects that a traceback or a daemon thread holds at exit are no fault.
   nb::register_exception_translator(tenon::translate);
   tenon::bind_operators(module);
+  tenon::bind_python_providers(module);
   tenon::bind_engine(module);
+  tenon::bind_inspection(module);
 }

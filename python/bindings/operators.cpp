@@ -1,37 +1,30 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/string_view.h>
 
 #include <mutex>
 
 #include "foreign_tensors.h"
+#include "models/config.h"
 #include "plan/eager.h"
 #include "plan/modules.h"
-#include "plan/reference_provider.h"
 #include "results.h"
 
-// Binds every canonical operator from its list of fields. tenon/ops.py gives each its upstream signature.
+// Binds every canonical operator and adapter from its list of fields. tenon/ops.py gives each its upstream signature.
 namespace tenon {
 namespace {
 
-void warn_in_python(const std::string& message) {
-  const nb::gil_scoped_acquire lock;
-  nb::module_::import_("logging").attr("getLogger")("tenon").attr("warning")(message);
-}
-
 struct SharedRunner {
-  SharedRunner(Device& device, void* stream)
-      : runner(shared_registry(), device, device.borrow_stream(stream), warn_in_python) {}
+  SharedRunner(Device& device, void* stream) : runner(device.name(), stream, {.warn = warn_in_python}) {}
 
-  std::mutex mutex;
+  std::recursive_mutex mutex;  ///< A provider written in Python may call an operator.
   EagerRunner runner;
 };
 
 SharedRunner& runner_for(Device& device, void* stream) {
   static auto* const runners =
-      new std::map<std::pair<Device*, void*>, SharedRunner>();  // Never destroyed, like the registry.
+      new std::map<std::pair<Device*, void*>, SharedRunner>();  // Never destroyed: a GPU's runtime may be gone by then.
   return runners->try_emplace({&device, stream}, device, stream).first->second;
 }
 
@@ -118,7 +111,7 @@ template <class Op>
 nb::list run(const nb::tuple& values, nb::handle provider, nb::handle stream) {
   Op args;
   PythonCall call(stream);
-  std::optional<int> slot;
+  std::optional<std::string> only;
   SharedRunner* shared = nullptr;
   try {
     require(values.size() == std::tuple_size_v<decltype(Op::fields())>, "has another number of arguments");
@@ -126,7 +119,7 @@ nb::list run(const nb::tuple& values, nb::handle provider, nb::handle stream) {
     for_each_field(args, [&](const FieldInfo& field, auto& value) { call.read(values[next++], field, value); });
     complete(args, call);
     call.refuse_unused_numbers();
-    if (!provider.is_none()) slot = parse_slot(nb::str(provider).c_str());
+    if (!provider.is_none()) only = nb::str(provider).c_str();
     shared = &call.shared();
   } catch (const InvalidInput& error) {
     refuse("{}: {}", Op::kName, error.what());
@@ -134,7 +127,7 @@ nb::list run(const nb::tuple& values, nb::handle provider, nb::handle stream) {
   {
     const nb::gil_scoped_release unlocked;
     const std::scoped_lock lock(shared->mutex);
-    shared->runner.run(args, slot);
+    shared->runner.run(args, only);
   }
   return call.results();
 }
@@ -145,23 +138,27 @@ void bind_each(nb::module_& module, ops::List<Operators...> /*list*/) {
   (module.def(Operators::kName.data(), &run<Operators>, nb::arg(), nb::arg().none(), nb::arg().none()), ...);
 }
 
-using ProviderRow = std::tuple<std::string, std::string, int, std::string>;
-
-/// The device's name, and each provider's operator, name, slot and kernel.
-std::tuple<std::string, std::vector<ProviderRow>> list_providers(const std::string& device_name) {
+nb::object rope_table(int64_t max_position_embeddings, double rope_theta, int64_t head_dim,
+                      std::optional<int64_t> rotary_dim, const std::string& device_name, const std::string& dtype) {
   Registry registry;
-  const Device& device = open_device(registry, device_name, warn_in_python);
-  std::vector<ProviderRow> rows;
-  for (const std::string_view op : ops::Canonical::kNames) {
-    const auto add = [&](const Provider& provider) {
-      rows.emplace_back(op, provider.name, provider.slot, provider.kernel);
-    };
-    for (const Provider& provider : registry.providers()) {
-      if (provider.op == op) add(provider);
-    }
-    add(reference_provider());
+  Device& device = open_device(registry, device_name, warn_in_python);
+  const RopeOptions options{max_position_embeddings, rope_theta, head_dim, parse_float_dtype(dtype), rotary_dim};
+  auto* table = new adapters::RopeTable(options, device, *device.create_stream());
+  const nb::capsule owner(table, [](void* owned) noexcept { delete static_cast<adapters::RopeTable*>(owned); });
+  return as_array(table->tensor, owner);
+}
+
+/// For each operator, its fields in order, and whether each is an output.
+template <class... Operators>
+nb::dict describe_each(ops::List<Operators...> /*list*/) {
+  nb::dict operators;
+  for (const Call& call : {Call(Operators())...}) {
+    const nb::dict fields;
+    call.for_each_argument(
+        [&](const FieldInfo& field, const Argument&) { fields[nb::cast(field.name)] = field.role == Role::kOutput; });
+    operators[nb::cast(call.name())] = fields;
   }
-  return {std::string(device.name()), rows};
+  return operators;
 }
 
 }  // namespace
@@ -169,7 +166,9 @@ std::tuple<std::string, std::vector<ProviderRow>> list_providers(const std::stri
 void bind_operators(nb::module_& module) {
   nb::module_ operators = module.def_submodule("ops");
   bind_each(operators, ops::Canonical());
-  module.def("list_providers", &list_providers);
+  bind_each(operators, adapters::All());
+  module.def("rope_table", &rope_table, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  module.attr("OPERATORS") = describe_each(ops::Canonical());
 }
 
 }  // namespace tenon

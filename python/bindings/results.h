@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/catalog.h"
+#include "ops/adapters/catalog.h"
 
 // What upstream's Python function supplies that the operator's struct needs as a tensor: the results that it returns,
 // and numbers given in place of tensors. Shapes are read with care, since nothing has been checked yet.
@@ -74,6 +74,17 @@ inline void complete(ops::FlashAttnWithKvcache& args, Completion& make) {
   make.number(args.cache_seqlens, DType::kInt32, {shape[0]});
   make.result(args.out, args.q.dtype, shape);
   if (args.return_softmax_lse) make.result(args.softmax_lse, DType::kFloat32, {shape[0], shape[2], shape[1]});
+}
+
+inline void complete(ops::TopKTopPQuantile& args, Completion& make) { make.result(args.out, DType::kInt64, {}); }
+
+inline void complete(adapters::RandomSample& args, Completion& make) { make.result(args.out, DType::kInt32, {}); }
+
+inline void complete(adapters::Rope& args, Completion& make) { make.result(args.out, args.x.dtype, args.x.shape); }
+
+inline void complete(adapters::Topksoftmax& args, Completion& make) {
+  make.result(args.values, DType::kFloat32, args.out_shape());
+  make.result(args.indices, DType::kInt32, args.out_shape());
 }
 
 }  // namespace tenon

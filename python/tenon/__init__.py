@@ -2,8 +2,20 @@
 
 from tenon import ops
 from tenon._llm import LLM
+from tenon._native import Tensor
 from tenon._outputs import CompletionOutput, Logprob, RequestOutput
+from tenon._providers import load_plugin, provider
 from tenon._sampling import SamplingParams
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "ops"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "Tensor",
+    "load_plugin",
+    "ops",
+    "provider",
+]

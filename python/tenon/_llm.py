@@ -16,6 +16,7 @@ from tenon._engine import Engine
 from tenon._frontend import Frontend, Prompt
 from tenon._hub import find_model
 from tenon._outputs import RequestOutput
+from tenon._providers import load_plugins_for_model
 from tenon._sampling import GenerationDefaults, SamplingParams
 from tenon._tokenizer import Tokenizer
 from tenon._vllm_arguments import check_vllm_arguments
@@ -45,6 +46,7 @@ class LLM:
         load_format: str = "auto",
         seed: int | None = 0,
         ops: Selection = None,
+        plugins: Sequence[str | os.PathLike[str]] | None = None,
         trace: str | os.PathLike[str] | None = None,
         strict: bool = False,
         deterministic: bool = False,
@@ -79,6 +81,7 @@ class LLM:
             on_warning=logging.getLogger("tenon").warning,
         )
         assign_selection(options, ops)
+        load_plugins_for_model(plugins, ops)
         if trace is not None:
             assign(options, trace=trace or os.curdir)  # An empty name is refused, not taken for no trace.
         find = partial(find_model, download_dir=download_dir, hf_overrides=options.hf_overrides)

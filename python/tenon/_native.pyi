@@ -97,7 +97,71 @@ class ExplainedCall:
     reason: str
 
 def explain(options: EngineOptions) -> list[ExplainedCall]: ...
-def list_providers(device: str) -> tuple[str, list[tuple[str, str, int, str]]]: ...
+
+class Offer:
+    op: str
+    provider: str
+    slot: int
+    kernels: list[str]
+    selected: bool
+    obstacle: str | None
+
+class Failure:
+    label: str
+    fault: str
+
+class Tally:
+    op: str
+    provider: str
+    slot: int
+    kernel: str
+    passed: int
+    declined: int
+    first_refusal: str
+    failures: list[Failure]
+
+class Peaks:
+    bytes_per_second: float
+    flops_per_second: float
+
+class Timing:
+    op: str
+    workload: str
+    provider: str
+    slot: int
+    kernel: str
+    refusal: str | None
+    seconds: float
+    bytes: float
+    flops: float
+
+class Inventory:
+    device: str
+    def __init__(self, options: EngineOptions, operators: Sequence[str], providers: Sequence[str]) -> None: ...
+    def offers(self) -> list[Offer]: ...
+    def measure_peaks(self) -> Peaks: ...
+    def time_operators(self, dtype: str, pattern: str, report: Callable[[Timing], None]) -> None: ...
+    def conform(
+        self, dtypes: Sequence[str], sizes: Sequence[int], cases: str, on_case: Callable[[str], object]
+    ) -> list[Tally]: ...
+
+class Tensor:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: str
+    def __dlpack__(self, **options: Any) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+LIBRARIES: tuple[str, ...]
+OPERATORS: dict[str, dict[str, bool]]
+
+def add_provider(provider: object, origin: str) -> None: ...
+def load_plugin_library(path: Path) -> None: ...
+def rope_table(
+    max_position_embeddings: int, rope_theta: float, head_dim: int, rotary_dim: int | None, device: str, dtype: str
+) -> object: ...
+def plugin_generation() -> int: ...
 
 class _Operators:
     def __getattr__(self, name: str) -> Callable[[tuple[Any, ...], str | int | None, int | None], list[Any]]: ...

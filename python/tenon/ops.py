@@ -1,4 +1,4 @@
-"""The canonical operators, in the signatures of their upstreams. docs/operators.md says more.
+"""The canonical operators and adapters, in the signatures of their upstreams. docs/operators.md says more.
 
 A tensor is any object that supports DLPack, and is used without a copy. Every function also takes `provider`, the name
 or slot of the only provider to try, and `stream`, the handle of the GPU stream to run on.
@@ -7,12 +7,20 @@ or slot of the only provider to try, and `stream`, the handle of the GPU stream 
 import secrets
 from typing import Any, TypeAlias
 
+from tenon._adapters import RoPE as RoPE
+from tenon._adapters import RopeAlgo as RopeAlgo
+from tenon._adapters import random_sample as random_sample
+from tenon._adapters import rope as rope
+from tenon._adapters import select_last_token_hidden as select_last_token_hidden
+from tenon._adapters import topksoftmax as topksoftmax
 from tenon._arguments import refuse_unsupported
 from tenon._native import ops as _ops
 
 _Tensor: TypeAlias = Any
 _Provider: TypeAlias = str | int | None
 _Stream: TypeAlias = int | None
+
+select_last_token_hidden_ = select_last_token_hidden  # As InfiniCore spells it.
 
 
 def add(
@@ -27,6 +35,12 @@ def add(
     """`torch.add`, for one dtype."""
     made = _ops.add((input, other, alpha, out), provider, stream)
     return made[0] if made else out
+
+
+def copy_(self: _Tensor, src: _Tensor, *, provider: _Provider = None, stream: _Stream = None) -> _Tensor:
+    """`torch.Tensor.copy_`, from integers to integers or from floats to floats."""
+    _ops.copy_((self, src), provider, stream)
+    return self
 
 
 def index_select(
@@ -333,3 +347,17 @@ def top_k_top_p_sampling_from_logits(
     randomness = (secrets.randbits(63) if seed is None else seed, offset or 0)
     values = (logits, top_k, top_p, indices, filter_apply_order, deterministic, check_nan, *randomness, None)
     return _ops.top_k_top_p_sampling_from_logits(values, provider, stream)[0]
+
+
+def top_k_top_p_quantile(
+    logits: _Tensor,
+    quantile: float,
+    top_p: float,
+    top_k: int,
+    temperature: float,
+    *,
+    provider: _Provider = None,
+    stream: _Stream = None,
+) -> _Tensor:
+    """The token at a quantile of the likeliest ones, which is how `random_sample` draws."""
+    return _ops.top_k_top_p_quantile((logits, quantile, top_p, top_k, temperature, None), provider, stream)[0]

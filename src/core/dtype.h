@@ -4,22 +4,9 @@
 #include <string_view>
 
 #include "core/check.h"
+#include "tenon/dtype.h"
 
 namespace tenon {
-
-enum class DType : uint8_t {
-  kFloat32,
-  kFloat16,
-  kBFloat16,
-  kInt32,
-  kInt64,
-  kUInt8,
-  kBool,
-  kUInt32,
-  kInt8,
-  kInt16,
-  kFloat64
-};
 
 /// IEEE binary16. Construction rounds to nearest, ties to even.
 struct Float16 {

@@ -1,6 +1,8 @@
 #include "engine/runner.h"
 
 #include "models/rope.h"
+#include "plan/build_selection.h"
+#include "plan/libraries.h"
 #include "plan/modules.h"
 
 namespace tenon {
@@ -10,12 +12,9 @@ constexpr size_t kMaxPlans = 128;
 // A prompt is scored this many rows at a time, which bounds the memory of its logits.
 constexpr int64_t kScoredRows = 128;
 
-Policy make_policy(const EngineOptions& options, const Registry& registry, const Device& device, const Warn& warn) {
-  require(options.ops.empty() || options.ops_json.empty(), "give ops or ops_json, not both");
-  Policy policy{options.strict, options.deterministic, warn};
-  if (!options.ops.empty()) policy.selection = Selection::from_file(options.ops);
-  if (!options.ops_json.empty()) policy.selection = Selection::from_json(options.ops_json, "ops");
-  policy.selection.check_available(registry, device.name());
+Policy make_policy(const EngineOptions& options, Registry& registry, const Device& device, const Warn& warn) {
+  Policy policy{options.strict, options.deterministic, warn, user_selection(options.ops, options.ops_json)};
+  add_selected_providers(registry, device.name(), policy.selection);
   return policy;
 }
 

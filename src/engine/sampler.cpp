@@ -30,7 +30,8 @@ void Sampler::record(CallSink& sink, const HeadShape& shape, const Llama& model,
   if (shape.scores_prompt) {
     sink.call(ops::IndexSelect{hidden, 0, t.hidden_rows, selected});
   } else {
-    ops::select_last_token_hidden(sink, selected.unflatten(0, shape.rows), hidden.unflatten(0, 1), input_offsets);
+    sink.call(
+        adapters::SelectLastTokenHidden{selected.unflatten(0, shape.rows), hidden.unflatten(0, 1), input_offsets});
   }
   const Tensor logits = model.logits(sink, selected);
   if (!shape.scores_prompt) record_pick(sink, shape.pick, logits, t.tokens);

@@ -42,7 +42,7 @@ struct Argmax {
   }
 
   void check() const {
-    Operand("input", input).has_float_dtype();
+    if (input.dtype != DType::kFloat64) Operand("input", input).has_float_dtype();
     require(search().length > 0, "input {} is empty along the reduced dimension", input.shape);
     Operand("out", out).has_dtype(DType::kInt64).has_shape(out_shape());
   }

@@ -25,14 +25,14 @@ class CollectingSink final : public CallSink {
 }  // namespace
 
 void Call::for_each_tensor(const std::function<void(const FieldInfo&, Tensor&)>& visitor) {
-  methods_->visit(args_, [&](const FieldInfo& field, const Tensor& tensor) {
-    if (tensor) visitor(field, const_cast<Tensor&>(tensor));
+  methods_->visit(args_, [&](const FieldInfo& field, const Argument& argument) {
+    if (argument.kind == Argument::Kind::kTensor) visitor(field, const_cast<Tensor&>(*argument.tensor));
   });
 }
 
 void Call::for_each_tensor(const std::function<void(const FieldInfo&, const Tensor&)>& visitor) const {
-  methods_->visit(args_, [&](const FieldInfo& field, const Tensor& tensor) {
-    if (tensor) visitor(field, tensor);
+  methods_->visit(args_, [&](const FieldInfo& field, const Argument& argument) {
+    if (argument.kind == Argument::Kind::kTensor) visitor(field, *argument.tensor);
   });
 }
 
@@ -54,7 +54,9 @@ std::vector<Call> Call::parts() const {
 void Call::check() const {
   try {
     const Device& shared = device();
-    methods_->visit(args_, [&](const FieldInfo& field, const Tensor& tensor) {
+    methods_->visit(args_, [&](const FieldInfo& field, const Argument& argument) {
+      if (argument.tensor == nullptr) return;
+      const Tensor& tensor = *argument.tensor;
       require(tensor || field.optional, "{} is required", field.name);
       if (!tensor) return;
       require(tensor.device == &shared, "{} is on {}, but the first tensor is on {}", field.name, tensor.device->name(),

@@ -4,6 +4,7 @@
 #include <functional>
 #include <type_traits>
 
+#include "ops/argument.h"
 #include "ops/operator.h"
 
 namespace tenon {
@@ -48,6 +49,8 @@ class Call {
     return std::any_cast<const Op&>(args_);
   }
 
+  using ArgumentVisitor = std::function<void(const FieldInfo&, const Argument&)>;
+  void for_each_argument(const ArgumentVisitor& visitor) const { methods_->visit(args_, visitor); }
   /// Visits the tensors that are given.
   void for_each_tensor(const std::function<void(const FieldInfo&, Tensor&)>& visitor);
   void for_each_tensor(const std::function<void(const FieldInfo&, const Tensor&)>& visitor) const;
@@ -64,12 +67,10 @@ class Call {
   void decompose(CallSink& sink) const { methods_->decompose(args_, sink); }
 
  private:
-  using TensorVisitor = std::function<void(const FieldInfo&, const Tensor&)>;
-
   struct Methods {
     std::string_view name;
     bool fused;
-    void (*visit)(const std::any&, const TensorVisitor&);
+    void (*visit)(const std::any&, const ArgumentVisitor&);
     void (*check)(const std::any&);
     void (*reference)(const std::any&);
     void (*decompose)(const std::any&, CallSink&);
@@ -79,10 +80,9 @@ class Call {
   static constexpr Methods kMethods = {
       Op::kName,
       kIsFused<Op>,
-      [](const std::any& args, const TensorVisitor& visitor) {
-        for_each_field(std::any_cast<const Op&>(args), [&](const FieldInfo& info, const auto& value) {
-          if constexpr (std::is_same_v<decltype(value), const Tensor&>) visitor(info, value);
-        });
+      [](const std::any& args, const ArgumentVisitor& visitor) {
+        for_each_field(std::any_cast<const Op&>(args),
+                       [&](const FieldInfo& info, const auto& value) { visitor(info, Argument::of(value)); });
       },
       [](const std::any& args) {
         if constexpr (!kIsFused<Op>) std::any_cast<const Op&>(args).check();

@@ -4,6 +4,7 @@
 #include "ops/adjust_logits.h"
 #include "ops/argmax.h"
 #include "ops/compute_topk_logprobs.h"
+#include "ops/copy.h"
 #include "ops/embedding.h"
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/flash_attn_with_kvcache.h"
@@ -17,6 +18,7 @@
 #include "ops/rotary_embedding.h"
 #include "ops/sample_tokens.h"
 #include "ops/silu_and_mul.h"
+#include "ops/top_k_top_p_quantile.h"
 #include "ops/top_k_top_p_sampling_from_logits.h"
 #include "ops/topk_softmax.h"
 
@@ -29,8 +31,8 @@ struct List {
 
 /// The operators that users can call, and choose providers for.
 using Canonical =
-    List<Add, AdjustLogits, Argmax, ComputeTopkLogprobs, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
+    List<Add, AdjustLogits, Argmax, ComputeTopkLogprobs, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
          FusedAddRmsNorm, FusedExperts, Gemm, IndexSelect, Linear, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding,
-         SampleTokens, SiluAndMul, TopKTopPSamplingFromLogits, TopkSoftmax>;
+         SampleTokens, SiluAndMul, TopKTopPQuantile, TopKTopPSamplingFromLogits, TopkSoftmax>;
 
 }  // namespace tenon::ops

@@ -15,7 +15,7 @@
 //   kName and fields(), which lists those members;
 //   check(), which throws InvalidInput for arguments outside the contract;
 //   reference(), a plain implementation on unpacked host tensors.
-// A fused operator has decompose(CallSink&) in place of the last two.
+// A fused operator or an adapter has decompose(CallSink&) in place of the last two.
 namespace tenon {
 
 enum class Role : uint8_t {

@@ -39,6 +39,10 @@ struct Provider {
   bool capturable = true;
   /// A row's bits do not depend on the other rows of the call, nor on how many there are.
   bool batch_invariant = true;
+  /// It reads a GPU's tensors on the host.
+  bool copies_to_host = false;
+  /// For attention: what the size of a KV page must be a multiple of.
+  int64_t page_multiple = 1;
   /// The packed form of weights that it reads, besides row-major.
   const Packing* packing = nullptr;
   std::function<Refusal(const Call&)> supports;

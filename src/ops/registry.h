@@ -12,6 +12,8 @@ class Registry {
   void add(Device& device) { devices_.push_back(&device); }
   void add(Provider provider);
 
+  void remove_if(const std::function<bool(const Provider&)>& is_unwanted) { providers_.remove_if(is_unwanted); }
+
   /// Kernels for one operator are tried in the order in which they were added.
   template <class... Kernels>
   void add_native(std::string_view device) {

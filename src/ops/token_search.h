@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cfloat>
 #include <cstring>
 
 #include "ops/provider.h"
+#include "ops/top_k_top_p_quantile.h"
 #include "ops/top_k_top_p_sampling_from_logits.h"
 
 // How kernels sample without sorting. A token's logit and id make a key that orders it, and its probability is a whole
@@ -18,12 +20,14 @@ class TokenSearch {
   static constexpr float kFullMass = 0x1p40F;
   static constexpr int64_t kMostTokens = 1 << 22;
 
-  static Refusal supports(const TopKTopPSamplingFromLogits& args) {
-    return args.logits.shape[1] <= kMostTokens ? Refusal() : text("takes at most {} tokens", kMostTokens);
+  static Refusal supports(const Tensor& logits) {
+    return logits.shape[-1] <= kMostTokens ? Refusal() : text("takes at most {} tokens", kMostTokens);
   }
 
-  explicit TokenSearch(const TopKTopPSamplingFromLogits& args)
-      : size_(static_cast<int>(args.logits.shape[1])), joint_(args.is_joint()) {
+  explicit TokenSearch(const Tensor& logits, bool joint = false, double temperature = 1)
+      : size_(static_cast<int>(logits.shape[-1])),
+        joint_(joint),
+        temperature_(static_cast<float>(std::clamp<double>(temperature, FLT_MIN, FLT_MAX))) {
     while (1 << id_bits_ < size_) ++id_bits_;
   }
 
@@ -44,6 +48,10 @@ class TokenSearch {
     return static_cast<int64_t>((logit == largest ? 1 : expf(logit - largest)) * kFullMass);
   }
 
+  TENON_HOST_DEVICE uint64_t tempered_mass_of(float logit, float largest) const {
+    return mass_of(logit == largest ? 0 : (logit - largest) / temperature_, 0);
+  }
+
   /// `row.first_reaching(target, measure)` answers the question above, for a target from 1 to the whole sum.
   /// `row.mass_from(key)` sums the tokens whose keys are at least that.
   template <class Row>
@@ -56,8 +64,16 @@ class TokenSearch {
     }
     const uint64_t mass = row.mass_from(joint_ ? last_kept & ~id_mask() : last_kept);
     const auto passed = static_cast<uint64_t>(uniform_number * static_cast<double>(mass));
-    const uint64_t key = row.first_reaching(passed < mass ? passed + 1 : mass, Measure::kMass);
-    return static_cast<int>(id_mask() - (key & id_mask()));
+    return token_of(row.first_reaching(passed < mass ? passed + 1 : mass, Measure::kMass));
+  }
+
+  /// The draw of top_k_top_p_quantile.
+  template <class Row>
+  TENON_HOST_DEVICE int at_quantile(const Row& row, int64_t top_k, double top_p, double quantile) const {
+    const uint64_t kept = row.mass_from(top_k >= 1 && top_k < size_ ? row.first_reaching(top_k, Measure::kCount) : 0);
+    const double limit = quantile * fmin(static_cast<double>(kept), top_p * static_cast<double>(row.mass_from(0)));
+    const auto target = static_cast<uint64_t>(fmax(ceil(limit), 1.0));
+    return token_of(row.first_reaching(target < kept ? target : kept, Measure::kMass));
   }
 
   /// Picks the digit at which `sums`, from the last down, reach `target`, and takes those above it from `target`.
@@ -70,10 +86,12 @@ class TokenSearch {
 
  private:
   TENON_HOST_DEVICE uint64_t id_mask() const { return (uint64_t{1} << id_bits_) - 1; }
+  TENON_HOST_DEVICE int token_of(uint64_t key) const { return static_cast<int>(id_mask() - (key & id_mask())); }
 
   int size_;
   int id_bits_ = 0;
   bool joint_;
+  float temperature_;
 };
 
 }  // namespace tenon::ops

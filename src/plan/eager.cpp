@@ -1,5 +1,10 @@
 #include "plan/eager.h"
 
+#include "plan/build_selection.h"
+#include "plan/libraries.h"
+#include "plan/modules.h"
+#include "plan/plugins.h"
+
 namespace tenon {
 namespace {
 
@@ -7,43 +12,111 @@ constexpr size_t kMostPrepared = 1024;
 // The most that any provider asks of an address.
 constexpr uintptr_t kAlignmentBytes = 16;
 
+template <class Value>
+void append_bytes(std::string& signature, const Value& value) {
+  signature.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+void append_tensor(std::string& signature, const Tensor& tensor) {
+  append_bytes(signature, reinterpret_cast<uintptr_t>(tensor.device));
+  const std::array<uint8_t, 4> kind = {
+      static_cast<uint8_t>(tensor.dtype), static_cast<uint8_t>(tensor.rank()), static_cast<uint8_t>(tensor.immutable),
+      static_cast<uint8_t>(reinterpret_cast<uintptr_t>(tensor.data()) % kAlignmentBytes)};
+  append_bytes(signature, kind);
+  for (const Dims* dims : {&tensor.shape, &tensor.strides}) {
+    signature.append(reinterpret_cast<const char*>(dims->begin()), dims->size() * sizeof(int64_t));
+  }
+}
+
 }  // namespace
 
-EagerRunner::EagerRunner(const Registry& registry, Device& device, std::unique_ptr<Stream> stream, Warn warn)
-    : registry_(&registry),
-      stream_(std::move(stream)),
-      default_selector_(registry, {.warn = std::move(warn)}),
-      workspace_(device, *stream_) {}
+class EagerRunner::AdapterSink final : public CallSink {
+ public:
+  AdapterSink(EagerRunner& runner, const std::optional<std::string>& provider)
+      : runner_(&runner), provider_(&provider), first_temporary_(runner.temporaries_in_use_) {}
+  AdapterSink(const AdapterSink&) = delete;
+  AdapterSink& operator=(const AdapterSink&) = delete;
+  ~AdapterSink() override { runner_->temporaries_in_use_ = first_temporary_; }
 
-void EagerRunner::note(const Tensor& tensor) {
-  note(reinterpret_cast<uintptr_t>(tensor.device));
-  if (!tensor) return;
-  const std::array<uint8_t, 3> kind = {
-      static_cast<uint8_t>(tensor.dtype), static_cast<uint8_t>(tensor.rank()),
-      static_cast<uint8_t>(reinterpret_cast<uintptr_t>(tensor.data()) % kAlignmentBytes)};
-  note(kind);
-  note(tensor.immutable);
-  for (const Dims* dims : {&tensor.shape, &tensor.strides}) {
-    signature_.append(reinterpret_cast<const char*>(dims->begin()), dims->size() * sizeof(int64_t));
+  void call(Call call) override { runner_->run(call, *provider_); }
+
+  Tensor temporary(DType dtype, const Dims& shape) override {
+    std::deque<Arena>& arenas = runner_->temporaries_;
+    if (runner_->temporaries_in_use_ == arenas.size()) arenas.emplace_back(runner_->device(), runner_->stream());
+    Arena& arena = arenas[runner_->temporaries_in_use_++];
+    arena.reserve(shape.product() * size_of(dtype));
+    return Tensor::contiguous(runner_->device(), arena.data(), dtype, shape);
   }
+
+  Tensor constant(DType dtype, const Dims& shape, const void* host_data) override {
+    const int64_t bytes = shape.product() * size_of(dtype);
+    Buffer& buffer = runner_->constants_[std::string(static_cast<const char*>(host_data), bytes)];
+    if (buffer.data() == nullptr) {
+      buffer = runner_->device().allocate(bytes);
+      runner_->stream().upload(buffer.data(), host_data, bytes);
+      runner_->stream().synchronize();
+    }
+    return Tensor::contiguous(runner_->device(), buffer.data(), dtype, shape);
+  }
+
+ private:
+  EagerRunner* runner_;
+  const std::optional<std::string>* provider_;
+  size_t first_temporary_;
+};
+
+EagerRunner::EagerRunner(std::string_view device, void* stream, Policy policy)
+    : device_(&open_device(native_, device, policy.warn)),
+      stream_(device_->borrow_stream(stream)),
+      policy_(std::move(policy)),
+      default_selector_(native_, policy_),
+      workspace_(*device_, *stream_) {
+  policy_.selection.fill_from(build_selection());
 }
 
-std::unique_ptr<Prepared> EagerRunner::prepare(const Call& call, std::optional<int> slot) {
+void EagerRunner::sign(const Call& call, const std::optional<std::string>& provider) {
+  signature_.assign(call.name());
+  append_bytes(signature_, plugin_generation());
+  call.for_each_argument([this](const FieldInfo&, const Argument& argument) {
+    append_bytes(signature_, argument.kind);
+    if (argument.kind == Argument::Kind::kTensor) return append_tensor(signature_, *argument.tensor);
+    if (argument.kind == Argument::Kind::kText) signature_.append(argument.text).push_back('\0');
+    append_bytes(signature_, argument.integers);
+    append_bytes(signature_, argument.real);
+  });
+  if (provider) signature_.append("=").append(*provider);
+}
+
+std::shared_ptr<Prepared> EagerRunner::prepare(const Call& call, const std::optional<std::string>& provider) {
   call.check();
-  if (!slot) return default_selector_.choose(call).provider->prepare(call);
-  const Selection selection = Selection::of_one(call.name(), *slot);
-  selection.check_available(*registry_, call.device().name());
-  return Selector(*registry_, {.selection = selection}).choose(call).provider->prepare(call);
+  if (!provider && policy_.selection.find(call.name()) == nullptr) {
+    return default_selector_.choose(call).provider->prepare(call);
+  }
+  // Only this operator's libraries are loaded.
+  Policy policy = policy_;
+  policy.selection = provider ? Selection::of_one(call.name(), *provider) : policy_.selection.only(call.name());
+  Registry registry = native_;
+  add_selected_providers(registry, device_->name(), policy.selection);
+  return Selector(registry, std::move(policy)).choose(call).provider->prepare(call);
 }
 
-void EagerRunner::run_noted(const Call& call, std::optional<int> slot) {
+void EagerRunner::run(const Call& call, const std::optional<std::string>& provider) {
+  if (call.is_fused()) {
+    call.check();
+    AdapterSink sink(*this, provider);
+    return call.decompose(sink);
+  }
+  sign(call, provider);
   auto found = prepared_.find(signature_);
   if (found == prepared_.end()) {
+    std::shared_ptr<Prepared> fresh = prepare(call, provider);
+    sign(call, provider);  // Preparing may have loaded a plug-in, or made calls of its own.
     if (prepared_.size() >= kMostPrepared) prepared_.clear();
-    found = prepared_.emplace(signature_, prepare(call, slot)).first;
+    found = prepared_.emplace(signature_, std::move(fresh)).first;
   }
-  workspace_.reserve(found->second->workspace_bytes());  // On every call, since an earlier attempt may have failed.
-  found->second->run(call, {*stream_, workspace_.data()});
+  const std::shared_ptr<Prepared> prepared = found->second;
+  workspace_.reserve(prepared->workspace_bytes());  // On every call, since an earlier attempt may have failed.
+  prepared->run(call, {*stream_, workspace_.data()});
 }
 
 }  // namespace tenon

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "plan/arena.h"
@@ -8,47 +9,36 @@
 namespace tenon {
 
 /// Runs single calls at once, outside any plan, on one stream. A call that is like an earlier one in all but its
-/// tensors' addresses is neither checked nor prepared again.
+/// tensors' addresses is neither checked nor prepared again. A provider may itself call the runner that runs it.
 class EagerRunner {
  public:
-  EagerRunner(const Registry& registry, Device& device, std::unique_ptr<Stream> stream, Warn warn);
+  /// `stream` is a vendor's, which someone else owns. Null is the default stream.
+  EagerRunner(std::string_view device, void* stream, Policy policy);
 
+  Device& device() const { return *device_; }
   Stream& stream() const { return *stream_; }
 
-  /// `slot` is the only one allowed, if given.
-  template <class Op>
-  void run(const Op& args, std::optional<int> slot) {
-    signature_.assign(Op::kName);
-    note(slot);
-    for_each_field(args, [&](const FieldInfo&, const auto& value) { note(value); });
-    run_noted(args, slot);
-  }
+  /// `provider` is the name or slot of the only one allowed, if given. An adapter hands it on to each of its calls.
+  void run(const Call& call, const std::optional<std::string>& provider = {});
 
  private:
-  template <class Value>
-  void note(const Value& value) {
-    signature_.append(reinterpret_cast<const char*>(&value), sizeof value);
-  }
-  template <class Value>
-  void note(const std::optional<Value>& value) {
-    note(value.has_value());
-    note(value.value_or(Value()));
-  }
-  void note(const std::string& value) {
-    note(value.size());
-    signature_ += value;
-  }
-  void note(const Tensor& tensor);
+  class AdapterSink;
 
-  void run_noted(const Call& call, std::optional<int> slot);
-  std::unique_ptr<Prepared> prepare(const Call& call, std::optional<int> slot);
+  void sign(const Call& call, const std::optional<std::string>& provider);
+  std::shared_ptr<Prepared> prepare(const Call& call, const std::optional<std::string>& provider);
 
-  const Registry* registry_;
+  Registry native_;
+  Device* device_;
   std::unique_ptr<Stream> stream_;
+  Policy policy_;
   Selector default_selector_;
   Arena workspace_;
   std::string signature_;
-  std::unordered_map<std::string, std::unique_ptr<Prepared>> prepared_;
+  std::unordered_map<std::string, std::shared_ptr<Prepared>> prepared_;
+  /// Adapters' memory. The stream's order makes it safe to lend a temporary again at once.
+  std::deque<Arena> temporaries_;
+  size_t temporaries_in_use_ = 0;
+  std::map<std::string, Buffer> constants_;
 };
 
 }  // namespace tenon

@@ -5,6 +5,8 @@
 #include <array>
 #include <filesystem>
 
+#include "plan/build_selection.h"
+
 namespace tenon {
 namespace {
 
@@ -44,12 +46,13 @@ Device& load_device(Registry& registry, std::string_view name) {
 }
 
 Device& open_gpu(Registry& registry, const Vendor& vendor) {
-  require(std::filesystem::exists(module_path(vendor.device)), "this build has no {} module: {}", vendor.device,
-          vendor.how_to_build);
+  require(has_module(vendor.device), "this build has no {} module: {}", vendor.device, vendor.how_to_build);
   return load_device(registry, vendor.device);
 }
 
 }  // namespace
+
+bool has_module(std::string_view name) { return std::filesystem::exists(module_path(name)); }
 
 void load_module(Registry& registry, std::string_view name) {
   // Never closed: providers, devices and their buffers point into it.
@@ -57,6 +60,7 @@ void load_module(Registry& registry, std::string_view name) {
   void* entry = module == nullptr ? nullptr : dlsym(module, "tenon_register");
   if (entry == nullptr) refuse("the {} module cannot be loaded: {}", name, dlerror());
   reinterpret_cast<decltype(&tenon_register)>(entry)(registry);
+  registry.remove_if([](const Provider& provider) { return !is_built(provider.op, provider.slot); });
 }
 
 Device& open_device(Registry& registry, std::string_view name, const Warn& warn) {

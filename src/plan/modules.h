@@ -4,6 +4,7 @@
 
 namespace tenon {
 
+bool has_module(std::string_view name);
 /// Loads libtenon_<name>.so from beside the core library and lets it register itself.
 void load_module(Registry& registry, std::string_view name);
 

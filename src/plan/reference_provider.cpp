@@ -92,6 +92,7 @@ const Provider& reference_provider() {
                                  .name = "reference",
                                  .kernel = "plain",
                                  .capturable = false,
+                                 .copies_to_host = true,
                                  .supports = [](const Call&) { return Refusal(); },
                                  .prepare = [](const Call&) { return std::make_unique<Reference>(); }};
   return provider;

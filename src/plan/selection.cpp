@@ -4,38 +4,19 @@
 
 #include "core/json.h"
 #include "ops/catalog.h"
+#include "plan/build_selection.h"
 
 namespace tenon {
 namespace {
 
-struct SlotName {
-  int slot;
-  std::string_view name;
-};
-
-constexpr auto kSlotNames = std::to_array<SlotName>(
-    {{kNativeSlot, "native"}, {8, "aten"}, {16, "flash_attn"}, {17, "cudnn"}, {kReferenceSlot, "reference"}});
-
-[[noreturn]] void refuse_slot(std::string_view given) {
-  std::vector<std::string_view> names;
-  names.reserve(kSlotNames.size());
-  for (const SlotName& entry : kSlotNames) names.push_back(entry.name);
-  refuse("{} is no provider: give a whole number from 0 to {}, or one of {}", given, kNumSlots - 1, joined(names));
-}
-
-std::optional<int> slot_named(std::string_view name) {
-  const auto* found = std::ranges::find(kSlotNames, name, &SlotName::name);
-  return found == kSlotNames.end() ? std::nullopt : std::optional(found->slot);
-}
-
-int read_slot(const Json& value) {
+int read_slot(std::string_view op, const Json& value) {
   if (value.is_number_unsigned() && value.get<uint64_t>() < kNumSlots) return value;
-  const std::optional<int> named = value.is_string() ? slot_named(value.get<std::string>()) : std::nullopt;
-  if (!named) refuse_slot(excerpt(value));
+  const std::optional<int> named = value.is_string() ? slot_named(op, value.get<std::string>()) : std::nullopt;
+  if (!named) refuse_slot(op, excerpt(value));
   return *named;
 }
 
-Selection::Rule read_rule(const Json& value) {
+Selection::Rule read_rule(std::string_view op, const Json& value) {
   require(value.is_object(), R"(the selection must be an object such as {{"implementations": [0]}}, got {})",
           excerpt(value));
   std::vector<std::string> unknown;
@@ -51,32 +32,20 @@ Selection::Rule read_rule(const Json& value) {
             excerpt(list));
     rule.slots.emplace();
     for (const Json& entry : list) {
-      const int slot = read_slot(entry);
-      require(!rule.slots->test(slot), "implementations lists slot {} twice", describe_slot(slot));
+      const int slot = read_slot(op, entry);
+      require(!rule.slots->test(slot), "implementations lists slot {} twice", describe_slot(op, slot));
       rule.slots->set(slot);
     }
   }
   if (value.contains("prefer")) {
-    rule.preferred = read_slot(value["prefer"]);
+    rule.preferred = read_slot(op, value["prefer"]);
     require(rule.allows(*rule.preferred), "prefer names slot {}, which implementations leaves out",
-            describe_slot(*rule.preferred));
+            describe_slot(op, *rule.preferred));
   }
   return rule;
 }
 
 }  // namespace
-
-int parse_slot(std::string_view name) {
-  for (int slot = 0; slot < kNumSlots; ++slot) {
-    if (name == text("{}", slot) || slot_named(name) == slot) return slot;
-  }
-  refuse_slot(text("'{}'", name));
-}
-
-std::string describe_slot(int slot) {
-  const auto* found = std::ranges::find(kSlotNames, slot, &SlotName::slot);
-  return found == kSlotNames.end() ? text("{}", slot) : text("{} ({})", slot, found->name);
-}
 
 Selection Selection::from_file(const std::filesystem::path& path) {
   const File file(path);
@@ -85,13 +54,13 @@ Selection Selection::from_file(const std::filesystem::path& path) {
 
 Selection Selection::from_json(const std::string& json, const std::string& source) {
   Selection selection;
-  selection.source_ = source;
   const Json rules = parse_json_object(json, source, DuplicateKeys::kRefuse);
   for (const auto& [op, value] : rules.items()) {
     require(std::ranges::count(ops::Canonical::kNames, op) > 0, "{}: there is no operator '{}'; there are {}", source,
             op, joined(ops::Canonical::kNames));
     try {
-      selection.rules_[op] = read_rule(value);
+      selection.rules_[op] = read_rule(op, value);
+      selection.rules_[op].source = source;
     } catch (const InvalidInput& error) {
       refuse("{}: {}: {}", source, op, error.what());
     }
@@ -99,10 +68,22 @@ Selection Selection::from_json(const std::string& json, const std::string& sourc
   return selection;
 }
 
-Selection Selection::of_one(std::string_view op, int slot) {
+Selection Selection::of_one(std::string_view op, std::string_view provider) try {
   Selection selection;
-  selection.source_ = "provider";
-  selection.rules_[std::string(op)].slots.emplace().set(slot);
+  selection.rules_[std::string(op)] = {std::bitset<kNumSlots>().set(parse_slot(op, provider)), {}, "provider"};
+  return selection;
+} catch (const InvalidInput& error) {
+  refuse("{}: {}", op, error.what());
+}
+
+void Selection::also_allow(std::string_view op, int slot) {
+  Rule& rule = rules_.try_emplace(std::string(op), Rule{.source = "provider"}).first->second;
+  rule.slots = rule.slots.value_or(0).set(slot);
+}
+
+Selection Selection::only(std::string_view op) const {
+  Selection selection;
+  if (const Rule* rule = find(op)) selection.rules_.emplace(op, *rule);
   return selection;
 }
 
@@ -117,17 +98,24 @@ void Selection::check_available(const Registry& registry, std::string_view devic
     for (const Provider& provider : registry.providers()) {
       if (provider.op == op && provider.device == device) available.insert(provider.slot);
     }
-    std::vector<std::string> missing;
-    std::vector<std::string> present;
-    for (int slot = 0; slot < kNumSlots; ++slot) {
-      if (available.contains(slot)) {
-        present.push_back(describe_slot(slot));
-      } else if ((rule.slots && rule.allows(slot)) || rule.preferred == slot) {
-        missing.push_back(describe_slot(slot));
+    for (const Library& library : libraries()) {
+      if (library.serves(op, device) && is_built(op, library.slot) && !rule.names(library.slot)) {
+        available.insert(library.slot);
       }
     }
-    require(missing.empty(), "{}: {} has no provider on {} in slot {}; it has {}", source_, op, device, joined(missing),
-            joined(present));
+    std::vector<std::string> missing;
+    std::vector<std::string> present;
+    bool trimmed = false;
+    for (int slot = 0; slot < kNumSlots; ++slot) {
+      if (available.contains(slot)) {
+        present.push_back(describe_slot(op, slot));
+      } else if (rule.names(slot)) {
+        missing.push_back(describe_slot(op, slot));
+        trimmed |= !is_built(op, slot);
+      }
+    }
+    require(missing.empty(), "{}: {} has no provider on {} in slot {}{}; it has {}", rule.source, op, device,
+            joined(missing), trimmed ? ", which the build's ops.json leaves out" : "", joined(present));
   }
 }
 

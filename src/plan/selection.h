@@ -5,15 +5,9 @@
 #include <map>
 
 #include "ops/registry.h"
+#include "plan/slots.h"
 
 namespace tenon {
-
-constexpr int kNumSlots = 32;
-
-/// A slot's number from its name, or from its number in digits. Throws InvalidInput for anything else.
-int parse_slot(std::string_view name);
-/// "8 (aten)"
-std::string describe_slot(int slot);
 
 /// The providers that a user allows for each operator: the content of an ops.json.
 class Selection {
@@ -21,8 +15,11 @@ class Selection {
   struct Rule {
     std::optional<std::bitset<kNumSlots>> slots;  ///< Nothing stands for "all".
     std::optional<int> preferred;
+    std::string source;  ///< Where it was written, for messages.
 
     bool allows(int slot) const { return !slots || slots->test(slot); }
+    /// "all" names no slot, so it loads no library.
+    bool names(int slot) const { return (slots && slots->test(slot)) || preferred == slot; }
   };
 
   /// Names no operator.
@@ -30,7 +27,14 @@ class Selection {
   static Selection from_file(const std::filesystem::path& path);
   /// Messages call the text `source`.
   static Selection from_json(const std::string& json, const std::string& source);
-  static Selection of_one(std::string_view op, int slot);
+  /// Allows one provider, by name or by its slot in digits.
+  static Selection of_one(std::string_view op, std::string_view provider);
+
+  /// Takes the rules of `defaults` for the operators that it has none for.
+  void fill_from(const Selection& defaults) { rules_.insert(defaults.rules_.begin(), defaults.rules_.end()); }
+  /// Makes the rule for `op` name a slot, besides those that it does.
+  void also_allow(std::string_view op, int slot);
+  Selection only(std::string_view op) const;
 
   /// Null if the operator is not named.
   const Rule* find(std::string_view op) const;
@@ -38,7 +42,6 @@ class Selection {
   void check_available(const Registry& registry, std::string_view device) const;
 
  private:
-  std::string source_;
   std::map<std::string, Rule, std::less<>> rules_;
 };
 

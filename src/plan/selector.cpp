@@ -24,16 +24,17 @@ std::vector<const Provider*> Selector::candidates(const Call& call, const Select
   }
   if (rule == nullptr) return found;
   // Unless it is asked for by name, the reference is only a fallback.
-  if ((rule->slots && rule->allows(kReferenceSlot)) || rule->preferred == kReferenceSlot)
-    found.push_back(&reference_provider());
+  if (rule->names(kReferenceSlot)) found.push_back(&reference_provider());
   std::ranges::stable_partition(found, [&](const Provider* provider) { return provider->slot == rule->preferred; });
   return found;
 }
 
 Refusal Selector::refusal(const Provider& provider, const Call& call) const {
   if (policy_.deterministic && !provider.batch_invariant) return "is not batch-invariant";
-  if (provider.slot != kReferenceSlot) return refusal_of(provider, call);
-  return policy_.strict && &call.device() != &host_device() ? "copies to the host, which strict forbids" : Refusal();
+  if (policy_.strict && provider.copies_to_host && &call.device() != &host_device()) {
+    return "copies to the host, which strict forbids";
+  }
+  return provider.slot == kReferenceSlot ? Refusal() : refusal_of(provider, call);
 }
 
 Choice Selector::fall_back(const Call& call, const std::string& refusals) {

@@ -7,7 +7,7 @@
 namespace tenon {
 
 struct Policy {
-  /// Refuse to fall back to the reference, and to copy a GPU's tensors to the host for it.
+  /// Refuse to fall back to the reference, and to copy a GPU's tensors to the host.
   bool strict = false;
   /// Pass over providers that are not batch-invariant.
   bool deterministic = false;

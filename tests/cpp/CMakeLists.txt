@@ -3,7 +3,7 @@ add_executable(tenon_tests ${sources})
 tenon_configure(tenon_tests)
 target_include_directories(tenon_tests PRIVATE .)
 target_compile_options(tenon_tests PRIVATE -O1)
-target_link_libraries(tenon_tests PRIVATE tenon GTest::gtest_main)
+target_link_libraries(tenon_tests PRIVATE tenon_conformance GTest::gtest_main)
 get_property(modules GLOBAL PROPERTY TENON_MODULES)
 add_dependencies(tenon_tests ${modules})
 

@@ -49,7 +49,7 @@ TEST_P(Plans, SelectLastTokenHiddenIsAddThenIndexSelectAndReadsNewOffsets) {
   const Tensor output = upload(kFloat32, {1, 2, 2}, Values(4));
   Selector selector(registry, {.strict = true});
   Recorder recorder(*device, selector);
-  ops::select_last_token_hidden(recorder, output, hidden, offsets);
+  recorder.call(adapters::SelectLastTokenHidden{output, hidden, offsets});
   ASSERT_EQ(recorder.steps().size(), 2);
   EXPECT_EQ(recorder.steps()[0].call.name(), "add");
   EXPECT_EQ(recorder.steps()[1].call.name(), "index_select");

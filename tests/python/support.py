@@ -181,3 +181,20 @@ def assert_close(actual, expected):
 def run_cli(*arguments, **options):
     command = [sys.executable, "-m", "tenon", "generate", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, timeout=300, **options)
+
+
+def run_tenon(*arguments, check=True, **options):
+    command = [sys.executable, "-m", "tenon", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=900, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def slots_in_trace(path, phase=None):
+    """For each canonical operator that ran, the slots that ran it."""
+    slots = {}
+    for event in json.loads(path.read_text())["traceEvents"]:
+        if event["ph"] == "X" and phase in (None, event["cat"]):
+            for op in event["args"].get("parts", [event["args"]["op"]]):
+                slots.setdefault(op, set()).add(event["args"]["slot"])
+    return slots

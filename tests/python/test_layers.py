@@ -14,6 +14,9 @@ MAY_INCLUDE = {
     "plan": {"core", "ops"},
     "models": {"core", "ops"},
     "engine": {"core", "ops", "plan", "models"},
+    "conformance": {"core", "ops", "plan"},
+    "bench": {"core", "ops", "plan"},
+    "tools": {"core", "ops", "plan"},
 }
 VENDOR_HEADERS = re.compile(r"cuda|cublas|hwy/|torch|ATen|Python|nanobind")
 

@@ -30,12 +30,20 @@ def slots(calls, op):
     return {call["slot"] for call in calls if call["op"] == op}
 
 
-def test_ops_lists_a_native_and_a_reference_provider_of_every_operator(device):
-    rows = json_of("ops", "--device", device)
+def test_ops_lists_every_provider_of_every_operator_and_why_one_is_missing(device, tmp_path):
+    (tmp_path / "ops.json").write_text('{"argmax": {"implementations": [31]}}')
+    rows = json_of("ops", "--device", device, "--ops", tmp_path / "ops.json")
     functions = {name for name, value in vars(tenon.ops).items() if getattr(value, "__module__", "") == "tenon.ops"}
-    assert {(row["op"], row["provider"], row["slot"], row["device"], row["available"]) for row in rows} == {
+    own = [row for row in rows if row["slot"] in (0, 31)]
+    assert {(row["op"], row["provider"], row["slot"], row["device"], row["available"]) for row in own} == {
         (op, *provider, device, True) for op in functions for provider in [("native", 0), ("reference", 31)]
     }
+    assert {(row["op"], row["slot"]) for row in rows if row["selected"]} == {
+        (op, 31 if op == "argmax" else 0) for op in functions
+    }
+    assert all(row["available"] != bool(row["reason"]) for row in rows)
+    if device == "cpu":
+        assert {row["reason"] for row in rows if row["provider"] == "cudnn"} == {"it runs only on cuda"}
 
 
 def test_the_lowest_allowed_slot_runs_unless_another_is_preferred(explain):

@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 
 import tenon
+from tenon._cli.bench import bench
 from tenon._cli.bench_serve import bench_serve
 from tenon._cli.chat import chat
+from tenon._cli.conform import conform
 from tenon._cli.generate import generate
-from tenon._cli.inspection import explain, ops
+from tenon._cli.inspection import build, explain, ops
 from tenon._cli.serve import serve
 
 _INTERRUPTED = 130
@@ -20,11 +22,12 @@ _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions
 _app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(generate)
 _app.command()(chat)
 _app.command()(serve)
-_bench = typer.Typer(no_args_is_help=True, help="Measure speed.")
-_bench.command("serve")(bench_serve)
-_app.add_typer(_bench, name="bench")
 _app.command()(ops)
 _app.command()(explain)
+_app.command()(conform)
+_app.command()(build)
+bench.command("serve")(bench_serve)
+_app.add_typer(bench, name="bench")
 
 
 def _print_version(wanted: bool) -> None:

@@ -14,7 +14,6 @@ _LACKING = {
     "multimodal input": ["--image", "--video", "--video-num-frames"],
     "quantised KV cache": ["--kv-cache-dtype"],
     "warm-up run": ["--warmup"],
-    "plug-ins": ["--plugin"],
 }
 
 # The value of a flag that asks for what Tenon does anyway.

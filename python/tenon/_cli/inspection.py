@@ -1,44 +1,56 @@
-"""`tenon ops` and `tenon explain`: which providers there are, and which would run."""
+"""`tenon ops`, `tenon explain` and `tenon build`: which providers there are, and which would run."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
 
-from tenon import _native
+from tenon import _modules, _native
 from tenon._arguments import assign, assign_selection
+from tenon._cli.common import AsJson, Device, Plugins, SelectionFile, open_inventory, print_table
 from tenon._hub import find_model
-
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda (or nvidia) or metax.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print a JSON list.")]
+from tenon._providers import load_plugins_for_model
 
 
-def ops(device: Device = "auto", as_json: AsJson = False) -> None:
-    """List each operator's providers on a device."""
-    device, providers = _native.list_providers(device)
-    kernels: dict[tuple[str, str, int], list[str]] = {}
-    for op, provider, slot, kernel in providers:
-        kernels.setdefault((op, provider, slot), []).append(kernel)
-    rows = [
-        {"op": op, "provider": provider, "slot": slot, "device": device, "available": True, "kernels": names}
-        for (op, provider, slot), names in kernels.items()
-    ]
+def ops(
+    device: Device = "auto", selection: SelectionFile = None, plugins: Plugins = None, as_json: AsJson = False
+) -> None:
+    """List each operator's providers on a device, and why one is missing."""
+    inventory = open_inventory(device, selection, plugins)
+    offers = inventory.offers()
     if as_json:
+        keys = ("op", "provider", "slot", "selected", "kernels")
+        rows = [
+            {key: getattr(offer, key) for key in keys}
+            | {"device": inventory.device, "available": offer.obstacle is None, "reason": offer.obstacle}
+            for offer in offers
+        ]
         print(json.dumps(rows))
-    else:
-        _print_table(
-            ["operator", "provider", "slot", f"kernels on {device}"],
-            [(*key, ", ".join(names)) for key, names in kernels.items()],
-        )
+        return
+    print_table(
+        ["operator", "provider", "slot", "selected", f"kernels on {inventory.device}"],
+        [(offer.op, offer.provider, offer.slot, "yes" if offer.selected else "", _state(offer)) for offer in offers],
+    )
+
+
+def _state(offer: _native.Offer) -> str:
+    return f"missing: {offer.obstacle}" if offer.obstacle else ", ".join(offer.kernels) or "(loaded when chosen)"
+
+
+def build(library: Annotated[str, typer.Argument(help="The library's provider name, such as aten.")]) -> None:
+    """Compile a library's module against the installed PyTorch, unless that is done, and print its path."""
+    if library not in _native.LIBRARIES:
+        raise ValueError(f"there is no library {library!r}; there are {', '.join(_native.LIBRARIES)}")
+    print(_modules.build(library))
 
 
 def explain(
     model: Annotated[str, typer.Option(help="A Hugging Face folder or hub name. Only its config is read.")],
     device: Device = "auto",
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
-    selection: Annotated[str | None, typer.Option("--ops", help="An ops.json that chooses providers.")] = None,
+    selection: SelectionFile = None,
+    plugins: Plugins = None,
     block_size: Annotated[int, typer.Option(help="Tokens in a page of the KV cache.")] = 16,
     strict: Annotated[bool, typer.Option("--strict", help="Refuse to fall back to the reference.")] = False,
     deterministic: Annotated[bool, typer.Option("--deterministic", help="Use only batch-invariant kernels.")] = False,
@@ -54,6 +66,7 @@ def explain(
         deterministic=deterministic,
     )
     assign_selection(options, selection)
+    load_plugins_for_model(plugins, selection)
     options.model = find_model(model, weights=False, tokenizer=False)
     calls = _native.explain(options)
     if as_json:
@@ -64,14 +77,7 @@ def explain(
         (call.phase, " + ".join(call.parts) or call.op, f"{call.provider} ({call.slot})", call.kernel, call.reason)
         for call in calls
     )
-    _print_table(
+    print_table(
         ["phase", "calls", "operator", "provider", "kernel", "why"],
         [(key[0], count, *key[1:]) for key, count in alike.items()],
     )
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -80,6 +80,7 @@ class EngineFlags:
     load_format: Annotated[str, _engine("auto, or dummy for seeded random weights.")] = "auto"
     seed: Annotated[int, _engine("Seeds sampling and dummy weights.")] = 0
     ops: Annotated[str | None, _engine("An ops.json that chooses providers.")] = None
+    plugins: Annotated[list[str] | None, _engine("A .py or .so file of providers. May be repeated.", "--plugin")] = None
     trace: Annotated[str | None, _engine("Write each call and its time to a file for Perfetto.")] = None
     strict: Annotated[bool, _engine("Refuse to fall back to the reference implementation.", "--strict")] = False
     deterministic: Annotated[bool, _engine("Use only batch-invariant kernels.", "--deterministic")] = False

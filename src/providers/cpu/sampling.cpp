@@ -14,7 +14,10 @@ namespace tenon::cpu::HWY_NAMESPACE {
 namespace {
 
 /// The order of argmax, in which NaN is greatest.
-bool beats(float challenger, float holder) { return !std::isnan(holder) && !(challenger <= holder); }
+template <class Real>
+bool beats(Real challenger, Real holder) {
+  return !std::isnan(holder) && !(challenger <= holder);
+}
 
 /// Calls `visit(index, value)` for at least those elements that beat `bar` as it then stands, which `visit` may raise.
 /// Few do, so most vectors are passed over whole.
@@ -35,11 +38,20 @@ struct Argmax : Kernel<ops::Argmax> {
   static void run(const Op& args, const Launch& /*launch*/) {
     const Op::Search search = args.search();
     const IndexMap outputs = args.out.element_map();
-    visit_float(args.input.dtype, [&]<class T>(T) HWY_ATTR {
+    const auto run_as = [&]<class T>(T) HWY_ATTR {
       parallel_rows(args.out.numel(), search.length, [&](int64_t output) HWY_ATTR {
         args.out.data<int64_t>()[outputs(output)] = find(args.input.data<T>() + search.starts(output), search);
       });
-    });
+    };
+    args.input.dtype == DType::kFloat64 ? run_as(double()) : visit_float(args.input.dtype, run_as);
+  }
+
+  static int64_t find(const double* row, const Op::Search& search) {
+    int64_t best = 0;
+    for (int64_t i = 1; i < search.length; ++i) {
+      if (beats(row[search.steps(i)], row[search.steps(best)])) best = i;
+    }
+    return best;
   }
 
   template <class T>

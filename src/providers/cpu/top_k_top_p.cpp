@@ -44,47 +44,66 @@ struct Row {
   int key_bits;
 };
 
+/// Fills `tokens` from a row of logits. Says whether the row holds a NaN.
+bool weigh(const TokenSearch& search, const Tensor& row, std::span<Token> tokens) {
+  return visit_float(row.dtype, [&]<class T>(T) {
+    const T* logits = row.data<T>();
+    bool has_nan = false;
+    float largest = -INFINITY;
+    for (int i = 0; i < search.size(); ++i) {
+      const auto logit = static_cast<float>(logits[i]);
+      has_nan |= std::isnan(logit);
+      largest = std::max(largest, TokenSearch::cleaned(logit));
+    }
+    for (int i = 0; i < search.size(); ++i) {
+      const float logit = TokenSearch::cleaned(static_cast<float>(logits[i]));
+      tokens[i] = {search.key_of(logit, i), search.tempered_mass_of(logit, largest)};
+    }
+    return has_nan;
+  });
+}
+
 struct TopKTopP : Kernel<ops::TopKTopPSamplingFromLogits> {
   static constexpr std::string_view kName = "radix_search";
 
-  static Refusal supports(const Op& args) { return TokenSearch::supports(args); }
+  static Refusal supports(const Op& args) { return TokenSearch::supports(args.logits); }
 
   explicit TopKTopP(const Op& args) {
     workspace_bytes = thread_count() * args.logits.shape[1] * static_cast<int64_t>(sizeof(Token));
   }
 
   static void run(const Op& args, const Launch& launch) {
-    const TokenSearch search(args);
+    const TokenSearch search(args.logits, args.is_joint());
     const Tensor top_k = args.top_k.broadcast_to(args.out.shape);
     const Tensor top_p = args.top_p.broadcast_to(args.out.shape);
     parallel_for(args.out.numel(), [&](int64_t i, int thread) {
       const std::span tokens(reinterpret_cast<Token*>(launch.workspace) + int64_t{thread} * search.size(),
                              search.size());
-      visit_float(args.logits.dtype, [&]<class T>(T) { weigh<T>(args, search, args.row_of(i), tokens); });
+      if (weigh(search, args.logits.row(args.row_of(i)), tokens)) args.found_nan(args.row_of(i));
       set_int(args.out, i,
               search.draw(Row{tokens, search.key_bits()}, get_int(top_k, i), static_cast<float>(get(top_p, i)),
                           uniform(args.seed, args.offset, i)));
     });
   }
+};
 
-  template <class T>
-  static void weigh(const Op& args, const TokenSearch& search, int64_t row, std::span<Token> tokens) {
-    const T* logits = args.logits.row(row).data<T>();
-    float largest = -INFINITY;
-    for (int i = 0; i < search.size(); ++i) {
-      const auto logit = static_cast<float>(logits[i]);
-      if (std::isnan(logit)) args.found_nan(row);
-      largest = std::max(largest, TokenSearch::cleaned(logit));
-    }
-    for (int i = 0; i < search.size(); ++i) {
-      const float logit = TokenSearch::cleaned(static_cast<float>(logits[i]));
-      tokens[i] = {search.key_of(logit, i), TokenSearch::mass_of(logit, largest)};
-    }
+struct Quantile : Kernel<ops::TopKTopPQuantile> {
+  static constexpr std::string_view kName = "radix_search";
+
+  static Refusal supports(const Op& args) { return TokenSearch::supports(args.logits); }
+
+  explicit Quantile(const Op& args) { workspace_bytes = args.logits.numel() * static_cast<int64_t>(sizeof(Token)); }
+
+  static void run(const Op& args, const Launch& launch) {
+    const TokenSearch search(args.logits, /*joint=*/false, args.temperature);
+    const std::span tokens(reinterpret_cast<Token*>(launch.workspace), search.size());
+    weigh(search, args.logits, tokens);
+    set_int(args.out, 0, search.at_quantile(Row{tokens, search.key_bits()}, args.top_k, args.top_p, args.quantile));
   }
 };
 
 }  // namespace
 
-void add_top_k_top_p(Registry& registry) { registry.add_native<TopKTopP>(kDevice); }
+void add_top_k_top_p(Registry& registry) { registry.add_native<TopKTopP, Quantile>(kDevice); }
 
 }  // namespace tenon::cpu

@@ -9,6 +9,7 @@ constexpr std::string_view kDevice = "cuda";
 // Each adds the kernels of one file.
 void add_attention_mma(Registry& registry);
 void add_attention_simt(Registry& registry);
+void add_copy(Registry& registry);
 void add_elementwise(Registry& registry);
 void add_fused_experts(Registry& registry);
 void add_gather(Registry& registry);

@@ -24,6 +24,28 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) out[outputs(blockIdx.x)] = index_of(best);
 }
 
+/// A double and its index do not fit one key, so the greatest value is found first.
+__global__ void __launch_bounds__(kThreads)
+    argmax_of_doubles_kernel(int64_t* out, IndexMap outputs, const double* input, ops::Argmax::Search search) {
+  await_earlier_kernels();
+  const auto order_at = [&](int64_t i) {
+    constexpr Key kSign = Key{1} << 63;
+    const double value = input[search.starts(blockIdx.x) + search.steps(i)] + 0;  // The sum makes -0 equal to +0.
+    Key bits = 0;
+    memcpy(&bits, &value, sizeof bits);
+    return isnan(value) ? ~Key{0} : (bits >= kSign ? ~bits : bits | kSign);
+  };
+  Key greatest = 0;
+  for (int64_t i = threadIdx.x; i < search.length; i += kThreads) greatest = Max()(greatest, order_at(i));
+  greatest = block_reduce(greatest, Max());
+  Key first = 0;
+  for (int64_t i = threadIdx.x; i < search.length; i += kThreads) {
+    if (order_at(i) == greatest) first = Max()(first, key_of(0, i));
+  }
+  first = block_reduce(first, Max());
+  if (threadIdx.x == 0) out[outputs(blockIdx.x)] = index_of(first);
+}
+
 struct Argmax : Kernel<ops::Argmax> {
   static constexpr std::string_view kName = "argmax_kernel";
 
@@ -32,6 +54,10 @@ struct Argmax : Kernel<ops::Argmax> {
   }
 
   static void run(const Op& args, const Launch& launch) {
+    if (args.input.dtype == DType::kFloat64) {
+      return launch_kernel(argmax_of_doubles_kernel, {static_cast<unsigned>(args.out.numel()), kThreads}, launch,
+                           args.out.data<int64_t>(), args.out.element_map(), args.input.data<double>(), args.search());
+    }
     const bool along_rows = args.dim && checked_axis(*args.dim, args.input) == args.input.rank() - 1;
     visit_pack(args.input.dtype, along_rows && have_wide_rows(args.input), [&](auto pack) {
       using P = decltype(pack);

@@ -17,6 +17,13 @@ constexpr int kDigits = 1 << kDigitBits;
 /// One row of logits, as TokenSearch asks about it. Every thread of the block asks, and gets the same answer.
 template <class T>
 struct Row {
+  __device__ Row(const TokenSearch& token_search, const T* data) : search(token_search), logits(data) {
+    for (auto token = static_cast<int>(threadIdx.x); token < search.size(); token += kThreads) {
+      largest = fmaxf(largest, logit(token));
+    }
+    largest = block_reduce(largest, Max());
+  }
+
   __device__ float logit(int token) const { return TokenSearch::cleaned(static_cast<float>(logits[token])); }
 
   __device__ uint64_t mass_from(uint64_t key) const {
@@ -24,7 +31,7 @@ struct Row {
 #pragma unroll 4
     for (auto token = static_cast<int>(threadIdx.x); token < search.size(); token += kThreads) {
       const float x = logit(token);
-      if (search.key_of(x, token) >= key) sum += TokenSearch::mass_of(x, largest);
+      if (search.key_of(x, token) >= key) sum += search.tempered_mass_of(x, largest);
     }
     return block_reduce(sum, Sum());
   }
@@ -39,7 +46,7 @@ struct Row {
         const float x = logit(token);
         const uint64_t leading = search.key_of(x, token) >> shift;
         if (leading / kDigits != prefix) continue;
-        const uint64_t amount = measure == Measure::kMass ? TokenSearch::mass_of(x, largest) : 1;
+        const uint64_t amount = measure == Measure::kMass ? search.tempered_mass_of(x, largest) : 1;
 #pragma unroll
         for (int digit = 0; digit < kDigits; ++digit)
           sums[digit] += static_cast<int>(leading % kDigits) == digit ? amount : 0;
@@ -60,7 +67,7 @@ struct Row {
 
   TokenSearch search;
   const T* logits;
-  float largest;
+  float largest = -INFINITY;
 };
 
 struct Draws {
@@ -79,11 +86,7 @@ __global__ void __launch_bounds__(kThreads) top_k_top_p_kernel(Rows<T> logits, T
   const int64_t i = blockIdx.x;
   const int64_t chosen = draws.indices.data != nullptr ? draws.indices[i] : i;
   if (chosen < 0 || chosen >= draws.rows) return;
-  Row<T> row{search, logits[chosen], -INFINITY};
-  for (auto token = static_cast<int>(threadIdx.x); token < search.size(); token += kThreads) {
-    row.largest = fmaxf(row.largest, row.logit(token));
-  }
-  row.largest = block_reduce(row.largest, Max());
+  const Row<T> row(search, logits[chosen]);
   const int token = search.draw(row, draws.top_k[i], draws.top_p[i], uniform(draws.seed, draws.offset, i));
   if (threadIdx.x == 0) draws.out.set(i, token);
 }
@@ -92,7 +95,7 @@ struct TopKTopP : Kernel<ops::TopKTopPSamplingFromLogits> {
   static constexpr std::string_view kName = "top_k_top_p_kernel";
 
   static Refusal supports(const Op& args) {
-    return args.check_nan ? "cannot report a NaN for check_nan without waiting" : TokenSearch::supports(args);
+    return args.check_nan ? "cannot report a NaN for check_nan without waiting" : TokenSearch::supports(args.logits);
   }
 
   static void run(const Op& args, const Launch& launch) {
@@ -106,13 +109,35 @@ struct TopKTopP : Kernel<ops::TopKTopPSamplingFromLogits> {
     visit_float_type(args.logits.dtype, [&](auto element) {
       using T = decltype(element);
       launch_kernel(top_k_top_p_kernel<T>, {static_cast<unsigned>(args.out.numel()), kThreads}, launch,
-                    Rows<T>(args.logits), TokenSearch(args), draws);
+                    Rows<T>(args.logits), TokenSearch(args.logits, args.is_joint()), draws);
+    });
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    quantile_kernel(int64_t* out, const T* logits, TokenSearch search, int64_t top_k, double top_p, double quantile) {
+  await_earlier_kernels();
+  const int token = search.at_quantile(Row<T>(search, logits), top_k, top_p, quantile);
+  if (threadIdx.x == 0) *out = token;
+}
+
+struct Quantile : Kernel<ops::TopKTopPQuantile> {
+  static constexpr std::string_view kName = "quantile_kernel";
+
+  static Refusal supports(const Op& args) { return TokenSearch::supports(args.logits); }
+
+  static void run(const Op& args, const Launch& launch) {
+    visit_float_type(args.logits.dtype, [&](auto element) {
+      using T = decltype(element);
+      launch_kernel(quantile_kernel<T>, {1, kThreads}, launch, args.out.data<int64_t>(), args.logits.data<T>(),
+                    TokenSearch(args.logits, /*joint=*/false, args.temperature), args.top_k, args.top_p, args.quantile);
     });
   }
 };
 
 }  // namespace
 
-void add_top_k_top_p(Registry& registry) { registry.add_native<TopKTopP>(kDevice); }
+void add_top_k_top_p(Registry& registry) { registry.add_native<TopKTopP, Quantile>(kDevice); }
 
 }  // namespace tenon::cuda

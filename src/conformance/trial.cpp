@@ -1,18 +1,11 @@
-#include "conformance/sweep.h"
+#include "conformance/trial.h"
 
+#include "conformance/compare.h"
 #include "core/packing.h"
 #include "plan/selector.h"
 
 namespace tenon::conformance {
 namespace {
-
-/// One unit in the last place for the half types. For float32 it covers sums of a few thousand terms.
-double precision_of(DType dtype) {
-  if (dtype == DType::kBFloat16) return 0x1p-7;
-  if (dtype == DType::kFloat16) return 0x1p-10;
-  if (dtype == DType::kFloat64) return 0x1p-52;
-  return dtype == DType::kFloat32 ? 1e-5 : 0;
-}
 
 Tensor rebased(Tensor tensor, const Buffer& pool, Device& device = host_device()) {
   tensor.base = pool.data();
@@ -42,31 +35,6 @@ class ReferenceSink final : public CallSink {
   std::vector<Buffer> buffers_;
 };
 
-double typical_magnitude(const std::vector<double>& values) {
-  double sum = 0;
-  double count = 0;
-  for (const double value : values) {
-    if (!std::isfinite(value)) continue;
-    sum += std::abs(value);
-    ++count;
-  }
-  return sum / std::max(count, 1.0);
-}
-
-/// An error counts against the element's own size plus the tensor's typical one, since sums may cancel.
-std::optional<std::string> first_difference(const Tensor& actual, const Tensor& expected, double tolerance) {
-  const std::vector<double> got = get_all(actual);
-  const std::vector<double> wanted = get_all(expected);
-  const double typical = typical_magnitude(wanted);
-  for (size_t i = 0; i < got.size(); ++i) {
-    if (got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i]))) continue;
-    if (std::isfinite(wanted[i]) && std::abs(got[i] - wanted[i]) <= tolerance * (std::abs(wanted[i]) + typical))
-      continue;
-    return text("element {} of {} is {}, not {}", i, actual.shape, got[i], wanted[i]);
-  }
-  return {};
-}
-
 }  // namespace
 
 Trial::Trial(const Case& test_case, DType dtype, Spacing spacing)
@@ -94,25 +62,45 @@ Trial::Outcome Trial::run(const Provider& provider, Device& device, Stream& stre
     provider.packing->pack(tensor, 0, rows, stream);
   });
   stream.synchronize();
-  if (refusal_of(provider, call)) return {};
+  try {
+    if (Refusal refusal = refusal_of(provider, call)) return {std::move(refusal)};
+    return {{}, run_twice(provider, call, pool, stream)};
+  } catch (const Error& error) {
+    stream.synchronize();
+    return {{}, error.what()};
+  }
+}
 
+std::optional<std::string> Trial::run_twice(const Provider& provider, const Call& call, const Buffer& pool,
+                                            Stream& stream) {
   const std::unique_ptr<Prepared> prepared = provider.prepare(call);
   const std::vector<std::byte> poison(prepared->workspace_bytes(), std::byte{0xFF});
-  const Buffer workspace = device.allocate(prepared->workspace_bytes());
-  const Buffer actual = host_device().allocate(pool.bytes());
-  // A prepared call must be good for more than one run.
-  for (int repeat = 0; repeat < 2; ++repeat) {
+  const Buffer workspace = call.device().allocate(prepared->workspace_bytes());
+  std::array<Buffer, 2> results;
+  for (Buffer& result : results) {
+    result = host_device().allocate(pool.bytes());
     stream.upload(pool.data(), operands_.pool(), pool.bytes());
     stream.upload(workspace.data(), poison.data(), workspace.bytes());
     prepared->run(call, {stream, workspace.data()});
-    stream.download(actual.data(), pool.data(), pool.bytes());
+    stream.download(result.data(), pool.data(), pool.bytes());
     stream.synchronize();
-    if (auto fault = compare(actual)) return {true, fault};
   }
-  return {true, {}};
+  std::optional<std::string> variation;
+  call_.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
+    if (!field.is_written()) return;
+    if (const auto difference = worst_difference(rebased(tensor, results[1]), rebased(tensor, results[0]), 0)) {
+      variation = text("{} varies between runs: {}", field.name, difference->describe());
+    }
+  });
+  for (const Buffer& result : results) {
+    if (auto fault = compare(result, provider.slot == kNativeSlot)) return fault;
+    if (variation) return variation;
+  }
+  return {};
 }
 
-std::optional<std::string> Trial::compare(const Buffer& actual) {
+/// Overwrites the outputs in `actual` with the right ones, so that any other difference is a stray write.
+std::optional<std::string> Trial::compare(const Buffer& actual, bool is_native) {
   if (expected_.data() == nullptr) {
     expected_ = host_device().allocate(actual.bytes());
     std::copy_n(operands_.pool(), actual.bytes(), expected_.data());
@@ -121,17 +109,39 @@ std::optional<std::string> Trial::compare(const Buffer& actual) {
   std::optional<std::string> fault;
   call_.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
     if (!field.is_written() || fault) return;
-    const double tolerance = allowance_ * precision_of(tensor.dtype);
-    if (const auto difference = first_difference(rebased(tensor, actual), rebased(tensor, expected_), tolerance)) {
-      fault = text("{}: {}", field.name, *difference);
+    // Upstream returns new tensors, so what a reference leaves unwritten, such as padding, may hold anything.
+    const bool skip_unwritten = !is_native && field.role == Role::kOutput;
+    if (const auto difference = worst_difference(rebased(tensor, actual), rebased(tensor, expected_),
+                                                 allowance_ * precision_of(tensor.dtype), skip_unwritten)) {
+      fault = text("{}: {}", field.name, difference->describe());
     }
     copy_elements(rebased(tensor, actual), rebased(tensor, expected_));
   });
   const std::byte* end = actual.data() + actual.bytes();
   const std::byte* stray = std::mismatch<const std::byte*>(actual.data(), end, expected_.data()).first;
-  if (!fault && stray != end)
-    fault = text("byte {} of the pool, which is no output, was changed", stray - actual.data());
-  return fault;
+  return fault || stray == end ? fault : describe_stray_write(stray - actual.data());
+}
+
+std::string Trial::describe_stray_write(int64_t offset) const {
+  std::string description;
+  int64_t least_distance = INT64_MAX;
+  call_.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
+    const int64_t size = size_of(tensor.dtype);
+    const int64_t place = offset - tensor.offset_bytes;
+    const IndexMap elements = tensor.element_map();
+    for (int64_t i = 0; i < tensor.numel() && place >= 0; ++i) {
+      if (elements(i) != place / size) continue;
+      description = text("changed {}, which it may only read", field.name);
+      least_distance = -1;
+    }
+    const int64_t distance = std::max({int64_t{0}, -place, place - tensor.span_bytes() + 1});
+    if (distance >= least_distance) return;
+    least_distance = distance;
+    description = distance == 0 ? text("wrote outside its output, between the rows of {}", field.name)
+                                : text("wrote outside its output, at byte {} {} {}", distance,
+                                       place < 0 ? "before" : "after", field.name);
+  });
+  return description;
 }
 
 }  // namespace tenon::conformance

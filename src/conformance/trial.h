@@ -13,15 +13,18 @@ class Trial {
   const Call& call() const { return call_; }
 
   struct Outcome {
-    bool supported = false;
+    Refusal refusal;
     std::optional<std::string> fault;
   };
 
-  /// Holds the provider to the reference, and checks that it changes no other byte.
+  /// Holds the provider to the reference, and checks that it changes no other byte and gives the same bits twice.
+  /// Throws only if the device itself has failed.
   Outcome run(const Provider& provider, Device& device, Stream& stream, bool pack_weights);
 
  private:
-  std::optional<std::string> compare(const Buffer& actual);
+  std::optional<std::string> run_twice(const Provider& provider, const Call& call, const Buffer& pool, Stream& stream);
+  std::optional<std::string> compare(const Buffer& actual, bool is_native);
+  std::string describe_stray_write(int64_t offset) const;
 
   double allowance_;
   Operands operands_;

@@ -1,10 +1,12 @@
 #include "conformance/operands.h"
 #include "ops/argmax.h"
 #include "ops/compute_topk_logprobs.h"
+#include "ops/copy.h"
 #include "ops/embedding.h"
 #include "ops/fused/add_norm_linear.h"
 #include "ops/fused/qk_norm_rope_cache.h"
 #include "ops/index_select.h"
+#include "ops/top_k_top_p_quantile.h"
 #include "ops/top_k_top_p_sampling_from_logits.h"
 
 namespace tenon::conformance {
@@ -51,6 +53,29 @@ void add_other_dtypes(Cases& cases) {
                        return ops::Add{o.filled(o.blank(dtype, {3, 5}), 100), o.filled(o.blank(dtype, {5}), 100), -3,
                                        o.blank(dtype, {3, 5})};
                      }});
+  }
+}
+
+void add_conversions(Cases& cases) {
+  for (const auto& shapes : {std::pair<Dims, Dims>{{3, 300}, {3, 300}}, {{4, 2, 7}, {2, 1}}, {{}, {}}, {{0, 4}, {4}}}) {
+    for (const std::optional<DType> other : {std::optional<DType>(), {kFloat32}, {kBFloat16}, {kFloat64}}) {
+      cases.push_back({text("{} from {} of {}", shapes.first, shapes.second, other ? name_of(*other) : "the same"),
+                       [=](Operands& o) {
+                         return ops::Copy{o.blank(shapes.first),
+                                          o.filled(o.blank(other.value_or(o.dtype()), shapes.second), 1e3)};
+                       },
+                       other == kFloat64 ? 1 : kExact});
+    }
+  }
+  for (const DType target : {kInt64, kInt32, kUInt8}) {
+    for (const DType source : {kInt8, kUInt8, kInt16, kInt32, kUInt32, kInt64}) {
+      cases.push_back({text("{} from {}, transposed", target, source),
+                       [=](Operands& o) {
+                         return ops::Copy{o.blank(target, {5, 3}),
+                                          o.filled(o.blank(source, {3, 5}), 1e4).move_axis(0, 1)};
+                       },
+                       kExact});
+    }
   }
 }
 
@@ -119,6 +144,12 @@ void add_sampling(Cases& cases) {
   };
   for (const int64_t size : {1, 13, 20000}) {
     cases.push_back({text("rows of {}", size), [=](Operands& o) { return argmax(o, {awkward_logits(o, size), -1}); }});
+    cases.push_back({text("rows of {} doubles", size), [=](Operands& o) {
+                       const Tensor doubles = o.blank(kFloat64, {8, size});
+                       set_all(doubles, get_all(awkward_logits(o, size)));
+                       set(doubles.row(0), size - 1, 50 + 1e-12);
+                       return argmax(o, {doubles, -1});
+                     }});
     for (const int64_t count : {int64_t{0}, std::min<int64_t>(size, 5)}) {
       cases.push_back({text("top {} of {}", count, size), [=](Operands& o) {
                          const auto last = static_cast<double>(size - 1);
@@ -176,6 +207,20 @@ void add_draws(Cases& cases) {
                                .top_p = o.list(kFloat32, {0.5}),
                                .out = o.blank(kInt32, {0})};
                    }});
+}
+
+void add_quantiles(Cases& cases) {
+  for (const int64_t size : {1, 13, 5000}) {
+    for (int64_t row = 0; row < 8; ++row) {
+      cases.push_back(
+          {text("row {} of {}", row, size), [=](Operands& o) {
+             const double top_p = row % 2 == 0 ? 1 : 0.7;
+             const double temperature = row == 7 ? 1e-60 : 0.5 * static_cast<double>(row + 1);
+             return ops::TopKTopPQuantile{
+                 awkward_logits(o, size).row(row), 0.83, top_p, row % 3 * 9, temperature, o.blank(kInt64, {})};
+           }});
+    }
+  }
 }
 
 void add_linear(Cases& cases) {
@@ -298,8 +343,8 @@ void add_rotary(Cases& cases) {
 
 std::vector<Case> dense_cases() {
   Cases cases;
-  for (const auto add :
-       {add_add, add_other_dtypes, add_copies, add_sampling, add_draws, add_linear, add_rows, add_rotary})
+  for (const auto add : {add_add, add_other_dtypes, add_conversions, add_copies, add_sampling, add_draws, add_quantiles,
+                         add_linear, add_rows, add_rotary})
     add(cases);
   return cases;
 }

@@ -48,4 +48,12 @@ std::vector<double> Operands::shuffled(int64_t count) {
   return values;
 }
 
+std::vector<Case> all_cases() {
+  std::vector<Case> cases;
+  for (const auto group : {dense_cases, attention_cases, expert_cases, gemm_cases, sampling_cases}) {
+    std::ranges::move(group(), std::back_inserter(cases));
+  }
+  return cases;
+}
+
 }  // namespace tenon::conformance

@@ -1,0 +1,160 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "foreign_tensors.h"
+#include "plan/libraries.h"
+#include "plan/plugins.h"
+
+// Lets the core call Python: providers that are functions, and the builder of modules. Python objects that the core
+// holds are never released, since it may outlast the interpreter.
+namespace tenon {
+namespace {
+
+/// What a Python provider gets for a tensor.
+struct LentTensor {
+  Tensor tensor;
+  bool has_memory;
+
+  const Tensor& with_memory() const {
+    require(has_memory, "a provider's tensors can be read only while it runs; supports sees shapes and dtypes alone");
+    return tensor;
+  }
+};
+
+nb::tuple tuple_of(const Dims& dims) {
+  nb::list values;
+  for (const int64_t value : dims) values.append(value);
+  return nb::tuple(values);
+}
+
+/// A call's arguments by name. Its tensors lose their memory when it goes.
+class LentArguments {
+ public:
+  LentArguments(const Call& call, bool has_memory) {
+    call.for_each_argument([&](const FieldInfo& field, const Argument& argument) {
+      by_name[nb::cast(field.name)] = to_python(argument, has_memory);
+    });
+  }
+  LentArguments(const LentArguments&) = delete;
+  LentArguments& operator=(const LentArguments&) = delete;
+  ~LentArguments() {
+    for (const nb::object& tensor : tensors_) nb::inst_ptr<LentTensor>(tensor)->has_memory = false;
+  }
+
+  nb::dict by_name;
+
+ private:
+  nb::object to_python(const Argument& argument, bool has_memory) {
+    switch (argument.kind) {
+      case Argument::Kind::kTensor:
+        return tensors_.emplace_back(nb::cast(LentTensor{*argument.tensor, has_memory}));
+      case Argument::Kind::kFlag:
+        return nb::bool_(argument.integers[0] != 0);
+      case Argument::Kind::kInteger:
+        return nb::int_(argument.integers[0]);
+      case Argument::Kind::kIntegerPair:
+        return nb::make_tuple(argument.integers[0], argument.integers[1]);
+      case Argument::Kind::kReal:
+        return nb::float_(argument.real);
+      case Argument::Kind::kText:
+        return nb::str(argument.text);
+      default:
+        return nb::none();
+    }
+  }
+
+  std::vector<nb::object> tensors_;
+};
+
+/// Runs `body` with the GIL. Its exceptions become the core's, which may cross threads, but an interrupt stays one.
+template <class Body>
+auto in_python(const Body& body) {
+  const nb::gil_scoped_acquire lock;
+  try {
+    return body();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const std::string message = nb::str(error.value()).c_str();
+    if (error.matches(PyExc_ValueError)) throw InvalidInput(message);
+    throw Error(message);
+  }
+}
+
+class PythonPrepared final : public Prepared {
+ public:
+  explicit PythonPrepared(nb::handle provider) : provider_(provider) {}
+
+  void run(const Call& call, const Launch& launch) const override {
+    in_python([&] {
+      const bool on_host = &call.device() == &host_device();
+      const auto stream = on_host ? std::nullopt : std::optional(reinterpret_cast<uintptr_t>(launch.stream.handle()));
+      provider_.attr("run")(LentArguments(call, true).by_name, stream);
+    });
+  }
+  int64_t workspace_bytes() const override { return 0; }
+
+ private:
+  nb::handle provider_;
+};
+
+/// `provider` is a tenon._providers.PythonProvider.
+void add_provider(nb::handle provider, const std::string& origin) {
+  const auto string = [&](const char* name) { return nb::cast<std::string>(provider.attr(name)); };
+  provider.inc_ref();
+  add_plugin_providers(
+      {{.op = string("op"),
+        .device = string("device"),
+        .slot = nb::cast<int>(provider.attr("slot")),
+        .name = string("name"),
+        .kernel = "python",
+        .capturable = false,
+        .batch_invariant = nb::cast<bool>(provider.attr("batch_invariant")),
+        .supports =
+            [provider](const Call& call) {
+              return in_python(
+                  [&] { return nb::cast<Refusal>(provider.attr("refusal")(LentArguments(call, false).by_name)); });
+            },
+        .prepare = [provider](const Call& /*call*/) { return std::make_unique<PythonPrepared>(provider); }}},
+      origin);
+}
+
+class PythonModuleBuilder final : public ModuleBuilder {
+ public:
+  Refusal obstacle(std::string_view library) const override {
+    return in_python([&] { return nb::cast<Refusal>(function("obstacle")(library)); });
+  }
+  std::filesystem::path build(std::string_view library) const override {
+    return in_python([&] { return nb::cast<std::filesystem::path>(function("build")(library)); });
+  }
+
+ private:
+  static nb::object function(const char* name) { return nb::module_::import_("tenon._modules").attr(name); }
+};
+
+}  // namespace
+
+void bind_python_providers(nb::module_& module) {
+  static const PythonModuleBuilder builder;
+  set_module_builder(builder);
+  nb::list names;
+  for (const Library& library : libraries()) names.append(library.name);
+  module.attr("LIBRARIES") = nb::tuple(names);
+  module.def("plugin_generation", &plugin_generation);
+  module.def("add_provider", &add_provider);
+  module.def("load_plugin_library", &load_plugin_library);
+  nb::class_<LentTensor>(module, "Tensor", "A view of Tenon's memory, valid while the provider that got it runs.")
+      .def_prop_ro("shape", [](const LentTensor& self) { return tuple_of(self.tensor.shape); })
+      .def_prop_ro("strides", [](const LentTensor& self) { return tuple_of(self.tensor.strides); })
+      .def_prop_ro("dtype", [](const LentTensor& self) { return name_of(self.tensor.dtype); })
+      .def_prop_ro("device", [](const LentTensor& self) { return self.tensor.device->name(); })
+      .def("__dlpack__",
+           [](const LentTensor& self, const nb::kwargs& options) {
+             return as_array(self.with_memory(), nb::none()).attr("__dlpack__")(**options);
+           })
+      .def("__dlpack_device__",
+           [](const LentTensor& self) { return as_array(self.with_memory(), nb::none()).attr("__dlpack_device__")(); });
+}
+
+}  // namespace tenon

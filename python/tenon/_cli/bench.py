@@ -1,0 +1,83 @@
+"""`tenon bench`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from tenon import _native
+from tenon._cli.common import Device, Operators, Plugins, Providers, SelectionFile, open_inventory
+
+bench = typer.Typer(help="Measure speed beside the machine's limits.", no_args_is_help=True)
+AsJsonLines = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each figure.")]
+_COLUMNS = "{:<34}{:<34}{:<12}{:>12}{:>16}  {}"
+
+
+@bench.command()
+def limits(
+    device: Device = "auto", selection: SelectionFile = None, plugins: Plugins = None, as_json: AsJsonLines = False
+) -> None:
+    """Measure the rates at which this machine reads memory and multiplies."""
+    _report_limits(open_inventory(device, selection, plugins), as_json=as_json)
+
+
+@bench.command()
+def ops(
+    operators: Operators = None,
+    providers: Providers = None,
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "bfloat16",
+    case: Annotated[str, typer.Option(help="Only the cases whose names match a shell pattern.")] = "",
+    device: Device = "auto",
+    selection: SelectionFile = None,
+    plugins: Plugins = None,
+    as_json: AsJsonLines = False,
+) -> None:
+    """Time providers side by side, each with its share of the memory or the compute limit."""
+    inventory = open_inventory(device, selection, plugins, operators, providers)
+    peaks: list[_native.Peaks] = []
+
+    def report(timing: _native.Timing) -> None:
+        if not peaks:  # Only now, so that a mistake in the options costs no wait.
+            peaks.append(_report_limits(inventory, as_json=as_json))
+            if not as_json:
+                print("\n" + _COLUMNS.format("operator", "case", "provider", "time", "rate", "share of limit"))
+        figure = _figure(timing, peaks[0])
+        print(json.dumps(figure) if as_json else _row(figure), flush=True)
+
+    inventory.time_operators(dtype, case, report)
+    if not peaks:
+        raise ValueError("nothing was timed: no case matches")
+
+
+def _report_limits(inventory: _native.Inventory, *, as_json: bool) -> _native.Peaks:
+    peaks = inventory.measure_peaks()
+    figures = {"device": inventory.device, "bytes_per_s": peaks.bytes_per_second, "flops_per_s": peaks.flops_per_second}
+    rates = f"{peaks.bytes_per_second / 1e9:,.1f} GB/s and {peaks.flops_per_second / 1e9:,.0f} GFLOP/s"
+    print(json.dumps(figures) if as_json else f"The limits of this {inventory.device} are {rates}.", flush=True)
+    return peaks
+
+
+def _figure(timing: _native.Timing, peaks: _native.Peaks) -> dict[str, Any]:
+    figure = {"op": timing.op, "case": timing.workload, "provider": timing.provider, "slot": timing.slot}
+    if timing.refusal is not None:
+        return figure | {"declined": timing.refusal}
+    least_seconds = {"memory": timing.bytes / peaks.bytes_per_second, "compute": timing.flops / peaks.flops_per_second}
+    bound = max(least_seconds, key=least_seconds.__getitem__)
+    return figure | {
+        "kernel": timing.kernel,
+        "seconds": timing.seconds,
+        "bytes_per_s": timing.bytes / timing.seconds,
+        "flops_per_s": timing.flops / timing.seconds,
+        "limit": bound,
+        "share_of_limit": least_seconds[bound] / timing.seconds,
+    }
+
+
+def _row(figure: dict[str, Any]) -> str:
+    names = figure["op"], figure["case"], figure["provider"]
+    if "declined" in figure:
+        return _COLUMNS.format(*names, "declined", "", figure["declined"])
+    by_memory = figure["limit"] == "memory"
+    rate = f"{figure['bytes_per_s'] / 1e9:,.1f} GB/s" if by_memory else f"{figure['flops_per_s'] / 1e9:,.0f} GFLOP/s"
+    share = f"{figure['share_of_limit']:4.0%} of {figure['limit']}"
+    return _COLUMNS.format(*names, f"{figure['seconds'] * 1e6:,.1f} us", rate, share)

@@ -1,0 +1,42 @@
+"""Options and output that several commands share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+
+from tenon import _native
+from tenon._arguments import assign, assign_selection
+from tenon._providers import load_plugins
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda (or nvidia) or metax.")]
+Operators = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="All operators by default.")]
+Plugins = Annotated[list[str] | None, typer.Option("--plugin", help="A .py or .so file of providers. May be repeated.")]
+Providers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--provider", help="A name or slot. May be repeated. By default: native, plug-ins, and libraries in --ops."
+    ),
+]
+SelectionFile = Annotated[str | None, typer.Option("--ops", help="An ops.json that chooses providers.")]
+
+
+def open_inventory(
+    device: str,
+    selection: str | None,
+    plugins: list[str] | None,
+    operators: list[str] | None = None,
+    providers: list[str] | None = None,
+) -> _native.Inventory:
+    options = assign(_native.EngineOptions(), device=device)
+    assign_selection(options, selection)
+    load_plugins(plugins)
+    return _native.Inventory(options, operators or [], providers or [])
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())

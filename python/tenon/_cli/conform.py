@@ -1,0 +1,75 @@
+"""`tenon conform`."""
+
+import json
+import shlex
+from typing import Annotated, Any
+
+import typer
+from tqdm import tqdm
+
+from tenon import _native
+from tenon._cli.common import AsJson, Device, Operators, Plugins, Providers, SelectionFile, open_inventory, print_table
+
+
+def conform(
+    operators: Operators = None,
+    providers: Providers = None,
+    dtypes: Annotated[
+        list[str] | None, typer.Option("--dtype", help="float32, bfloat16 or float16. May be repeated.")
+    ] = None,
+    sizes: Annotated[
+        list[int] | None,
+        typer.Option("--size", min=0, max=2**31, help="Only rows or heads of this size. May be repeated."),
+    ] = None,
+    case: Annotated[str, typer.Option(help="Only the case of this label, or those that match a shell pattern.")] = "",
+    device: Device = "auto",
+    selection: SelectionFile = None,
+    plugins: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """Hold providers to the reference, on odd sizes, strides, extreme values and guarded memory."""
+    inventory = open_inventory(device, selection, plugins, operators, providers)
+    with tqdm(desc="Sweeping", unit="case", disable=None, leave=False) as bar:
+        tallies = inventory.conform(dtypes or [], sizes or [], case, lambda _label: bar.update())
+    if not any(tally.passed or tally.failures for tally in tallies):
+        refusals = [f"{tally.provider} {tally.first_refusal}" for tally in tallies if tally.declined]
+        raise ValueError(f"nothing was tested: {refusals[0] if refusals else 'no case matches'}")
+
+    setting = ["--device", inventory.device, *(word for plugin in plugins or [] for word in ("--plugin", plugin))]
+    failures = [_smallest_failure(tally, setting) for tally in tallies if tally.failures]
+    if as_json:
+        keys = ("op", "provider", "slot", "kernel", "passed", "declined")
+        rows = [{key: getattr(tally, key) for key in keys} | {"failed": len(tally.failures)} for tally in tallies]
+        print(json.dumps({"ok": not failures, "failures": failures, "device": inventory.device, "providers": rows}))
+    else:
+        _print_report(tallies, failures)
+    if failures:
+        raise typer.Exit(1)
+
+
+def _smallest_failure(tally: _native.Tally, setting: list[str]) -> dict[str, Any]:
+    failure = tally.failures[0]
+    repeat = ["tenon", "conform", tally.op, "--provider", tally.provider, *setting, "--case", failure.label]
+    keys = ("op", "provider", "slot", "kernel")
+    return {key: getattr(tally, key) for key in keys} | {
+        "case": failure.label,
+        "fault": failure.fault,
+        "repeat": shlex.join(repeat),
+    }
+
+
+def _print_report(tallies: list[_native.Tally], failures: list[dict[str, Any]]) -> None:
+    print_table(
+        ["operator", "provider", "kernel", "passed", "failed", "declined", "first reason"],
+        [
+            (each.op, each.provider, each.kernel, each.passed, len(each.failures), each.declined, each.first_refusal)
+            for each in sorted(tallies, key=lambda tally: tally.op)
+        ],
+    )
+    for failure in failures:
+        print(
+            "\nFAILED {op} on {provider}/{kernel}\n"
+            "  smallest case: {case}\n  fault: {fault}\n  repeat: {repeat}".format_map(failure)
+        )
+    if not failures:
+        print(f"\nAll {sum(tally.passed for tally in tallies)} runs agree with the reference.")

@@ -1,0 +1,127 @@
+#include "bench/timing.h"
+
+#include <fnmatch.h>
+
+#include <numeric>
+#include <utility>
+
+#include "bench/workload.h"
+#include "core/packing.h"
+#include "ops/argmax.h"
+#include "ops/linear.h"
+#include "plan/modules.h"
+#include "plan/plan.h"
+
+namespace tenon::bench {
+namespace {
+
+constexpr int64_t kPageSize = 16;
+constexpr int64_t kBytesPastCaches = 256 << 20;
+constexpr int kMostSets = 32;
+constexpr size_t kMostRounds = 25;
+constexpr double kMostMicroseconds = 300'000;
+
+double moved_bytes(const Call& call) {
+  double bytes = 0;
+  call.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
+    // A cache is only read when nothing is appended.
+    const bool both_ways = field.role == Role::kInOut && !field.name.ends_with("cache");
+    bytes += static_cast<double>(tensor.bytes()) * (both_ways ? 2 : 1);
+  });
+  return bytes;
+}
+
+/// Gives the call's weights the form that they have in a model. Their values do not matter here.
+void as_in_a_model(Call& call, const Provider& provider, Operands& operands) {
+  call.for_each_tensor([&](const FieldInfo& field, Tensor& tensor) {
+    if (field.role != Role::kWeight) return;
+    tensor.immutable = true;
+    if (provider.packing == nullptr) return;
+    tensor.base = operands.normal({ceil_div(provider.packing->bytes(tensor), size_of(tensor.dtype))}).base;
+    tensor.packing = provider.packing;
+  });
+}
+
+double median_seconds(Plan& plan, Device& device, Stream& stream) {
+  Arena arena(device, stream);
+  plan.run(arena);
+  const std::array marks = {stream.create_mark(), stream.create_mark()};
+  std::vector<double> rounds;
+  while (rounds.size() < 3 ||
+         (rounds.size() < kMostRounds && std::reduce(rounds.begin(), rounds.end()) < kMostMicroseconds)) {
+    if (&device != &host_device()) plan.run(arena);  // Keeps a GPU busy while the timed run is being queued.
+    marks[0]->record();
+    plan.run(arena);
+    marks[1]->record();
+    stream.synchronize();
+    rounds.push_back(marks[1]->microseconds_since(*marks[0]));
+  }
+  std::ranges::sort(rounds);
+  return rounds[rounds.size() / 2] * 1e-6;
+}
+
+/// `first` is the first provider of its slot.
+Timing time_slot(const Registry& registry, Device& device, DType dtype, const Workload& workload,
+                 const Provider& first) {
+  Timing timing{first.op, workload.name, first.name, first.slot};
+  const std::unique_ptr<Stream> stream = device.create_stream();
+  Operands operands(device, *stream, dtype, std::lcm(kPageSize, first.page_multiple));
+  Selector selector(registry, {.selection = Selection::of_one(first.op, text("{}", first.slot))});
+  Recorder recorder(device, selector);
+  for (int64_t touched = 0; recorder.steps().size() < kMostSets && touched < kBytesPastCaches;) {
+    Call call = workload.make(operands);
+    timing.bytes = workload.elements > 0 ? workload.elements * static_cast<double>(size_of(dtype)) : moved_bytes(call);
+    touched += static_cast<int64_t>(timing.bytes);
+    try {
+      as_in_a_model(call, *selector.choose(call).provider, operands);
+      recorder.call(call);
+    } catch (const InvalidInput& error) {
+      timing.refusal = error.what();
+      return timing;
+    }
+  }
+  Plan plan(recorder, *stream, Plan::Replay::kGraph);
+  timing.kernel = recorder.steps().front().provider->kernel;
+  timing.seconds = median_seconds(plan, device, *stream) / static_cast<double>(recorder.steps().size());
+  timing.flops = workload.flops;
+  return timing;
+}
+
+}  // namespace
+
+Peaks measure_peaks(Device& device) {
+  if (&device == &host_device()) return measure_host_peaks();
+  Registry registry;
+  load_module(registry, device.name());
+  const auto time_native = [&](const Workload& workload) {
+    const auto native = std::ranges::find(registry.providers(), workload.op, &Provider::op);
+    require(native != registry.providers().end(), "a GPU's limits are measured with the native {}", workload.op);
+    const Timing timing = time_slot(registry, device, DType::kBFloat16, workload, *native);
+    require(!timing.refusal, "{}", timing.refusal.value_or(""));
+    return timing;
+  };
+  constexpr int64_t kSide = 8192;
+  const Timing scan =
+      time_native({ops::Argmax::kName, "", [](Operands& o) {
+                     return ops::Argmax{o.normal({kSide, 16 * kSide}), 1, false, o.zeros(DType::kInt64, {kSide})};
+                   }});
+  const Timing product = time_native({ops::Linear::kName, "", [](Operands& o) {
+                                        const Dims square = {kSide, kSide};
+                                        return ops::Linear{o.normal(square), o.normal(square), {}, o.zeros(square)};
+                                      }});
+  return {scan.bytes / scan.seconds, 2.0 * kSide * kSide * kSide / product.seconds};
+}
+
+void time_operators(const Registry& registry, Device& device, DType dtype, const std::string& pattern,
+                    const std::function<void(const Timing&)>& report) {
+  for (const Workload& workload : workloads(&device != &host_device())) {
+    if (!pattern.empty() && fnmatch(pattern.c_str(), workload.name.c_str(), 0) != 0) continue;
+    int last_slot = -1;
+    for (const Provider& provider : registry.providers()) {
+      if (provider.op != workload.op || std::exchange(last_slot, provider.slot) == provider.slot) continue;
+      report(time_slot(registry, device, dtype, workload, provider));
+    }
+  }
+}
+
+}  // namespace tenon::bench

@@ -1,0 +1,246 @@
+#include "bench/workload.h"
+
+#include <random>
+
+#include "ops/catalog.h"
+
+namespace tenon::bench {
+namespace {
+
+using enum DType;
+using Workloads = std::vector<Workload>;
+
+constexpr int64_t kHidden = 4096;
+constexpr int64_t kHeads = 32;
+constexpr int64_t kKvHeads = 8;
+constexpr int64_t kHeadDim = 128;
+constexpr int64_t kVocabulary = 128256;
+constexpr int64_t kExperts = 128;
+constexpr int64_t kChosenExperts = 8;
+
+template <class Make>
+void add(Workloads& list, const std::string& name, const Make& make, int64_t flops = 0, int64_t elements = 0) {
+  using Op = std::invoke_result_t<Make, Operands&>;
+  list.push_back({Op::kName, name, make, static_cast<double>(flops), static_cast<double>(elements)});
+}
+
+/// Element i is i * step, which wraps around at `bound`. An odd step scatters a power of two without repeats.
+Tensor stepping(Operands& o, DType dtype, const Dims& shape, int64_t step, int64_t bound = INT64_MAX) {
+  return o.table(dtype, shape, [=](int64_t i) { return static_cast<double>(i * step % bound); });
+}
+
+Tensor repeated(Operands& o, DType dtype, int64_t count, double value) {
+  return o.table(dtype, {count}, [=](int64_t) { return value; });
+}
+
+struct PagedCache {
+  PagedCache(Operands& o, int64_t batch, int64_t length) {
+    const int64_t pages = ceil_div(length, o.page_size);
+    keys = o.normal({batch * pages, o.page_size, kKvHeads, kHeadDim});
+    values = o.normal(keys.shape);
+    table = stepping(o, kInt32, {batch, pages}, 7919, batch * pages);
+  }
+
+  Tensor keys;
+  Tensor values;
+  Tensor table;
+};
+
+void add_attention(Workloads& list, bool for_gpu) {
+  using Sizes = std::vector<Dims>;
+  for (const Dims& size : for_gpu ? Sizes{{16, 1024}, {4, 4096}, {1, 16384}} : Sizes{{1, 512}}) {
+    const int64_t batch = size[0];
+    const int64_t length = size[1];
+    const auto make = [=](Operands& o) {
+      const PagedCache cache(o, batch, length);
+      const Tensor starts = stepping(o, kInt32, {batch + 1}, length);
+      const Dims shape = {batch * length, kHeads, kHeadDim};
+      return ops::FlashAttnVarlenFunc{.q = o.normal(shape),
+                                      .k = cache.keys,
+                                      .v = cache.values,
+                                      .cu_seqlens_q = starts,
+                                      .cu_seqlens_k = starts,
+                                      .max_seqlen_q = length,
+                                      .max_seqlen_k = length,
+                                      .causal = true,
+                                      .block_table = cache.table,
+                                      .out = o.zeros(shape)};
+    };
+    add(list, text("causal prefill {}x{}", batch, length), make, 2 * batch * length * length * kHeads * kHeadDim);
+  }
+  for (const Dims& size : for_gpu ? Sizes{{1, 32768}, {32, 1024}, {64, 4096}} : Sizes{{1, 4096}, {16, 256}}) {
+    const int64_t batch = size[0];
+    const int64_t length = size[1];
+    const auto make = [=](Operands& o) {
+      const PagedCache cache(o, batch, length);
+      const Dims shape = {batch, 1, kHeads, kHeadDim};
+      return ops::FlashAttnWithKvcache{.q = o.normal(shape),
+                                       .k_cache = cache.keys,
+                                       .v_cache = cache.values,
+                                       .cache_seqlens = repeated(o, kInt32, batch, static_cast<double>(length)),
+                                       .block_table = cache.table,
+                                       .causal = true,
+                                       .out = o.zeros(shape)};
+    };
+    add(list, text("decode {}x{}", batch, length), make, 4 * batch * length * kHeads * kHeadDim);
+  }
+}
+
+void add_products(Workloads& list, int64_t tokens) {
+  for (const int64_t rows : {int64_t{1}, int64_t{16}, int64_t{128}, tokens}) {
+    const auto make = [=](Operands& o) {
+      return ops::Linear{o.normal({rows, kHidden}), o.normal({kHidden, kHidden}), {}, o.zeros({rows, kHidden})};
+    };
+    add(list, text("{} rows of {} to {}", rows, kHidden, kHidden), make, 2 * rows * kHidden * kHidden);
+  }
+  const Dims square = {tokens, tokens};
+  add(
+      list, text("{} cubed", tokens),
+      [=](Operands& o) { return ops::Gemm{.A = o.normal(square), .B = o.normal(square), .Y = o.zeros(square)}; },
+      2 * tokens * tokens * tokens);
+
+  constexpr int64_t kWidth = 2048;
+  constexpr int64_t kInner = 768;
+  for (const int64_t rows : {int64_t{1}, int64_t{32}, tokens}) {
+    const int64_t experts = std::min(rows * kChosenExperts, kExperts);  // Only those that are read are made.
+    const Dims choices = {rows, kChosenExperts};
+    const auto make = [=](Operands& o) {
+      return ops::FusedExperts{.hidden_states = o.normal({rows, kWidth}),
+                               .w1 = o.normal({experts, 2 * kInner, kWidth}),
+                               .w2 = o.normal({experts, kWidth, kInner}),
+                               .topk_weights = o.normal(kFloat32, choices),
+                               .topk_ids = stepping(o, kInt32, choices, 37, experts),
+                               .out = o.zeros({rows, kWidth})};
+    };
+    add(list, text("{} tokens over {} experts", rows, experts), make, 6 * choices.product() * kWidth * kInner);
+  }
+}
+
+void add_rows(Workloads& list, int64_t tokens) {
+  const std::string name = text("{} tokens", tokens);
+  const Dims rows = {tokens, kHidden};
+  const Dims keys = {tokens, kKvHeads, kHeadDim};
+  add(list, name, [=](Operands& o) { return ops::Add{o.normal(rows), o.normal(rows), 1, o.zeros(rows)}; });
+  add(list, name, [=](Operands& o) { return ops::Copy{o.zeros(rows), o.normal(rows)}; });
+  add(list, name, [=](Operands& o) { return ops::RmsNorm{o.zeros(rows), o.normal(rows), o.normal({kHidden}), 1e-6}; });
+  add(list, name,
+      [=](Operands& o) { return ops::FusedAddRmsNorm{o.normal(rows), o.normal(rows), o.normal({kHidden}), 1e-6}; });
+  add(list, name, [=](Operands& o) { return ops::SiluAndMul{o.zeros(rows), o.normal({tokens, 2 * kHidden})}; });
+  add(list, name, [=](Operands& o) {
+    return ops::Embedding{
+        .input = stepping(o, kInt64, {tokens}, 37, tokens), .weight = o.normal(rows), .out = o.zeros(rows)};
+  });
+  add(list, name, [=](Operands& o) {
+    return ops::IndexSelect{o.normal(rows), 0, stepping(o, kInt64, {tokens}, 37, tokens), o.zeros(rows)};
+  });
+  add(list, name, [=](Operands& o) {
+    const Tensor angles =
+        o.table(kFloat32, {tokens, kHeadDim}, [](int64_t i) { return i % kHeadDim < 64 ? 0.6 : 0.8; });
+    return ops::RotaryEmbedding{stepping(o, kInt64, {tokens}, 1), o.normal(rows), o.normal(keys), kHeadDim, angles};
+  });
+  const auto cache = [=](Operands& o) {
+    const PagedCache paged(o, 1, tokens);
+    return ops::ReshapeAndCacheFlash{o.normal(keys), o.normal(keys), paged.keys, paged.values,
+                                     stepping(o, kInt64, {tokens}, 1)};
+  };
+  add(list, name, cache, 0, 4 * keys.product());
+  add(list, name, [=](Operands& o) {
+    const Dims choices = {tokens, kChosenExperts};
+    return ops::TopkSoftmax{o.zeros(kFloat32, choices), o.zeros(kInt32, choices), o.zeros(kInt32, choices),
+                            o.normal({tokens, kExperts}), true};
+  });
+}
+
+void add_sampling(Workloads& list, int64_t rows) {
+  const std::string name = text("{} rows of {}", rows, kVocabulary);
+  const Dims logits = {rows, kVocabulary};
+  const auto each = [=](Operands& o, double value) { return repeated(o, kFloat32, rows, value); };
+  add(list, name, [=](Operands& o) { return ops::Argmax{o.normal(logits), 1, false, o.zeros(kInt64, {rows})}; });
+  add(list, name + ", top 5", [=](Operands& o) {
+    return ops::ComputeTopkLogprobs{
+        o.normal(logits),       5, o.zeros(kInt64, {rows}), o.zeros(kInt64, {rows, 6}), o.zeros(kFloat32, {rows, 6}),
+        o.zeros(kInt64, {rows})};
+  });
+  add(list, name + ", 64 changed", [=](Operands& o) {
+    return ops::AdjustLogits{o.normal(logits),
+                             o.zeros(kInt32, {rows}),
+                             repeated(o, kInt32, rows, 64),
+                             stepping(o, kInt32, {64}, 1000),
+                             repeated(o, kInt32, 64, 1),
+                             o.normal(kFloat32, {64}),
+                             each(o, 1.1),
+                             each(o, 0.1),
+                             each(o, 0.1),
+                             o.zeros(kFloat32, logits)};
+  });
+  add(list, name + ", k 20, p 0.95", [=](Operands& o) {
+    return ops::SampleTokens{o.normal(logits),
+                             each(o, 0.6),
+                             each(o, 0),
+                             repeated(o, kInt64, rows, 20),
+                             each(o, 0.95),
+                             stepping(o, kInt64, {rows}, 1),
+                             o.zeros(kInt64, {rows}),
+                             o.zeros(kInt64, {rows})};
+  });
+  add(list, name + ", k 20, p 0.95", [=](Operands& o) {
+    return ops::TopKTopPSamplingFromLogits{.logits = o.normal(logits),
+                                           .top_k = repeated(o, kInt32, rows, 20),
+                                           .top_p = each(o, 0.95),
+                                           .out = o.zeros(kInt32, {rows})};
+  });
+  if (rows > 1) return;
+  add(list, name + ", k 20, p 0.95", [=](Operands& o) {
+    return ops::TopKTopPQuantile{o.normal({kVocabulary}), 0.5, 0.95, 20, 1, o.zeros(kInt64, {})};
+  });
+}
+
+}  // namespace
+
+Tensor Operands::zeros(DType type, const Dims& shape) {
+  const Buffer& memory = buffers_.emplace_back(device_->allocate(shape.product() * size_of(type)));
+  return Tensor::contiguous(*device_, memory.data(), type, shape);
+}
+
+Tensor Operands::normal(DType type, const Dims& shape) {
+  constexpr int64_t kPeriod = 524287;  // A prime, so that no two rows are alike.
+  static const std::vector<double> values = [] {
+    std::mt19937 random;
+    std::vector<double> drawn(kPeriod);
+    std::ranges::generate(drawn, [&, normal = std::normal_distribution<double>()]() mutable { return normal(random); });
+    return drawn;
+  }();
+  const int64_t count = std::min(kPeriod, shape.product());
+  const Buffer pattern = host_device().allocate(count * size_of(type));
+  set_all(Tensor::contiguous(host_device(), pattern.data(), type, {count}), {values.begin(), values.begin() + count});
+  const Tensor tensor = zeros(type, shape);
+  for (int64_t done = 0; done < tensor.bytes(); done += pattern.bytes()) {
+    stream_->upload(tensor.data() + done, pattern.data(), std::min(pattern.bytes(), tensor.bytes() - done));
+  }
+  stream_->synchronize();
+  return tensor;
+}
+
+Tensor Operands::table(DType type, const Dims& shape, const std::function<double(int64_t)>& value_at) {
+  std::vector<double> values(shape.product());
+  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = value_at(i);
+  const Tensor tensor = zeros(type, shape);
+  const Buffer image = host_device().allocate(tensor.bytes());
+  set_all(Tensor::contiguous(host_device(), image.data(), type, shape), values);
+  stream_->upload(tensor.data(), image.data(), image.bytes());
+  stream_->synchronize();
+  return tensor;
+}
+
+std::vector<Workload> workloads(bool for_gpu) {
+  const int64_t tokens = for_gpu ? 4096 : 512;
+  Workloads list;
+  add_attention(list, for_gpu);
+  add_products(list, tokens);
+  add_rows(list, tokens);
+  for (const int64_t rows : {1, for_gpu ? 128 : 16}) add_sampling(list, rows);
+  std::ranges::stable_sort(list, {}, &Workload::op);
+  return list;
+}
+
+}  // namespace tenon::bench

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ops/adapters/random_sample.h"
+#include "ops/adapters/rope.h"
+#include "ops/adapters/select_last_token_hidden.h"
+#include "ops/adapters/topksoftmax.h"
+#include "ops/catalog.h"
+
+namespace tenon::adapters {
+
+/// InfiniCore's functions. Like a fused operator, each is defined by the canonical calls that it makes.
+using All = ops::List<RandomSample, Rope, RopeForward, SelectLastTokenHidden, Topksoftmax>;
+
+}  // namespace tenon::adapters
