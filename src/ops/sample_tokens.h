@@ -86,7 +86,7 @@ struct SampleTokens {
     const int64_t k = get_int(top_k, row);
     while (k >= 1 && static_cast<size_t>(k) < scaled.size() && scaled.back() < scaled[k - 1]) scaled.pop_back();
     const double p = get(top_p, row);
-    if (!(p > 0 && p < 1)) return scaled.back();
+    if (std::isnan(p) || p <= 0 || p >= 1) return scaled.back();
     double wanted = 0;
     for (const double logit : scaled) wanted += p * std::exp(logit);
     for (const double logit : scaled) {
