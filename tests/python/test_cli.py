@@ -119,7 +119,7 @@ def test_a_file_of_prompts_is_answered_as_each_ends_and_a_bad_line_loses_no_othe
         b"",
         '{"messages": [{"role": "user", "content": "a\u2028b"}]}'.encode(),
         b'{"prompt": "\xff"}',
-        b'{"prompt_token_ids": [1, 2], "n": 2, "logprobs": 0}',
+        b'{"prompt_token_ids": [1, 2], "n": 2.0, "logprobs": 0, "prompt": null, "max_tokens": null}',
         b'{"prompt_token_ids": [999]}',
         b'{"prompt": "a", "temprature": 1}',
         b"[" * 100_000,

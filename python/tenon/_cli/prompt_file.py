@@ -69,6 +69,12 @@ def answer_lines(llm: LLM, lines: list[bytes], prompter: Prompter, params: Sampl
 
 
 def _prepare(llm: LLM, fields: dict[str, Any], prompter: Prompter, params: SamplingParams) -> Request:
+    # A table that is saved as JSON has null for an empty cell, and then writes that column's whole numbers as 3.0.
+    fields = {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in fields.items()
+        if value is not None
+    }
     given = [key for key in _PROMPT_KEYS if key in fields]
     if len(given) != 1:
         raise ValueError(f"it must have exactly one of {', '.join(_PROMPT_KEYS)}")
