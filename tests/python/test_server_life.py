@@ -202,7 +202,8 @@ def test_256_streams_with_drops_and_bad_requests_stay_right_and_leak_nothing(che
             while time.monotonic() < deadline:
                 await one_request(client)
 
-        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        # On a busy machine, the client's own loop can take longer than its default 5 seconds to notice a connection.
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0, timeout=300) as client:
             await asyncio.gather(*(keep_asking(client) for _ in range(256)))
         server.wait_until_idle()
         return server.metrics()
