@@ -28,18 +28,15 @@ if(TENON_HAS_CUDA)
     ${CUDAToolkit_LIBRARY_DIR} $ORIGIN/../../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib)
 endif()
 
-# Linked into the tests and into Python's extension. Its time goes to the references, so it is little optimised.
-file(GLOB conformance_sources CONFIGURE_DEPENDS conformance/*.cpp)
-add_library(tenon_conformance STATIC EXCLUDE_FROM_ALL ${conformance_sources})
-tenon_configure(tenon_conformance)
-target_compile_options(tenon_conformance PRIVATE -O1)
-target_link_libraries(tenon_conformance PUBLIC tenon)
-
-file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cpp)
-add_library(tenon_bench STATIC EXCLUDE_FROM_ALL ${bench_sources})
-tenon_configure(tenon_bench)
-target_link_libraries(tenon_bench PUBLIC tenon)
-set_source_files_properties(bench/workload.cpp bench/timing.cpp PROPERTIES COMPILE_OPTIONS -O1)
+# What only the tests and Python's extension link. Its time goes to references and kernels, so it is little optimised.
+foreach(name bench conformance verify)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  add_library(tenon_${name} STATIC EXCLUDE_FROM_ALL ${sources})
+  tenon_configure(tenon_${name})
+  target_compile_options(tenon_${name} PRIVATE -O1)
+  target_link_libraries(tenon_${name} PUBLIC tenon)
+endforeach()
+target_link_libraries(tenon_verify PUBLIC tenon_conformance)
 # A limit is the machine's, so its loops may fuse multiply-adds.
 set_source_files_properties(bench/host_peaks.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")
 

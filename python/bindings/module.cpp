@@ -40,7 +40,9 @@ NB_MODULE(_native, module) {     // NOLINT
   nb::set_leak_warnings(false);  // Objects that a traceback or a daemon thread holds at exit are no fault.
   nb::register_exception_translator(tenon::translate);
   tenon::bind_operators(module);
+  tenon::bind_lent_tensors(module);
   tenon::bind_python_providers(module);
   tenon::bind_engine(module);
   tenon::bind_inspection(module);
+  tenon::bind_verification(module);
 }

@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
-#include "foreign_tensors.h"
+#include "lent_arguments.h"
 #include "plan/libraries.h"
 #include "plan/plugins.h"
 
@@ -11,62 +11,6 @@
 // holds are never released, since it may outlast the interpreter.
 namespace tenon {
 namespace {
-
-/// What a Python provider gets for a tensor.
-struct LentTensor {
-  Tensor tensor;
-  bool has_memory;
-
-  const Tensor& with_memory() const {
-    require(has_memory, "a provider's tensors can be read only while it runs; supports sees shapes and dtypes alone");
-    return tensor;
-  }
-};
-
-nb::tuple tuple_of(const Dims& dims) {
-  nb::list values;
-  for (const int64_t value : dims) values.append(value);
-  return nb::tuple(values);
-}
-
-/// A call's arguments by name. Its tensors lose their memory when it goes.
-class LentArguments {
- public:
-  LentArguments(const Call& call, bool has_memory) {
-    call.for_each_argument([&](const FieldInfo& field, const Argument& argument) {
-      by_name[nb::cast(field.name)] = to_python(argument, has_memory);
-    });
-  }
-  LentArguments(const LentArguments&) = delete;
-  LentArguments& operator=(const LentArguments&) = delete;
-  ~LentArguments() {
-    for (const nb::object& tensor : tensors_) nb::inst_ptr<LentTensor>(tensor)->has_memory = false;
-  }
-
-  nb::dict by_name;
-
- private:
-  nb::object to_python(const Argument& argument, bool has_memory) {
-    switch (argument.kind) {
-      case Argument::Kind::kTensor:
-        return tensors_.emplace_back(nb::cast(LentTensor{*argument.tensor, has_memory}));
-      case Argument::Kind::kFlag:
-        return nb::bool_(argument.integers[0] != 0);
-      case Argument::Kind::kInteger:
-        return nb::int_(argument.integers[0]);
-      case Argument::Kind::kIntegerPair:
-        return nb::make_tuple(argument.integers[0], argument.integers[1]);
-      case Argument::Kind::kReal:
-        return nb::float_(argument.real);
-      case Argument::Kind::kText:
-        return nb::str(argument.text);
-      default:
-        return nb::none();
-    }
-  }
-
-  std::vector<nb::object> tensors_;
-};
 
 /// Runs `body` with the GIL. Its exceptions become the core's, which may cross threads, but an interrupt stays one.
 template <class Body>
@@ -144,17 +88,6 @@ void bind_python_providers(nb::module_& module) {
   module.def("plugin_generation", &plugin_generation);
   module.def("add_provider", &add_provider);
   module.def("load_plugin_library", &load_plugin_library);
-  nb::class_<LentTensor>(module, "Tensor", "A view of Tenon's memory, valid while the provider that got it runs.")
-      .def_prop_ro("shape", [](const LentTensor& self) { return tuple_of(self.tensor.shape); })
-      .def_prop_ro("strides", [](const LentTensor& self) { return tuple_of(self.tensor.strides); })
-      .def_prop_ro("dtype", [](const LentTensor& self) { return name_of(self.tensor.dtype); })
-      .def_prop_ro("device", [](const LentTensor& self) { return self.tensor.device->name(); })
-      .def("__dlpack__",
-           [](const LentTensor& self, const nb::kwargs& options) {
-             return as_array(self.with_memory(), nb::none()).attr("__dlpack__")(**options);
-           })
-      .def("__dlpack_device__",
-           [](const LentTensor& self) { return as_array(self.with_memory(), nb::none()).attr("__dlpack_device__")(); });
 }
 
 }  // namespace tenon

@@ -9,20 +9,35 @@ namespace tenon::conformance {
 /// One unit in the last place for the half types. For float32 it covers sums of a few thousand terms. 0 for integers.
 double precision_of(DType dtype);
 
+/// Fills memory that a call has yet to write. As a float of any size it is NaN.
+constexpr std::byte kPoison{0xFF};
+
+/// An element may be off by `relative` times its own size plus a typical one, since sums may cancel, and by `absolute`.
+struct Tolerance {
+  enum class Scale : uint8_t { kTensorMean, kRowRms, kRowMaximum };
+
+  double relative = 0;
+  Scale scale = Scale::kTensorMean;
+  double absolute = 0;
+  /// Pass over the floats that are still poison in the expected tensor.
+  bool skips_unwritten = false;
+};
+
 struct Difference {
   Dims index;
   double got;
   double wanted;
   double allowed;  ///< The error that this element may have.
 
+  /// Infinite if one of the two is NaN.
+  double error() const;
+  bool is_allowed() const { return error() <= allowed; }
+  double share_of_allowed() const { return error() / allowed; }
   /// "element [1, 3] is 2.5, not 2: off by 0.5, where 0.03 is allowed"
   std::string describe() const;
 };
 
-/// The element of a host tensor that is furthest past its allowed error, if any is. An error counts against the
-/// element's own size plus the tensor's typical one, since sums may cancel. With `skip_unwritten`, elements of
-/// `expected` that have all bits set are not compared.
-std::optional<Difference> worst_difference(const Tensor& actual, const Tensor& expected, double tolerance,
-                                           bool skip_unwritten = false);
+/// The element of a host tensor that takes the greatest share of its allowed error. Nothing if all are equal.
+std::optional<Difference> worst_difference(const Tensor& actual, const Tensor& expected, const Tolerance& tolerance);
 
 }  // namespace tenon::conformance

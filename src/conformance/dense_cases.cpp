@@ -100,7 +100,7 @@ void add_copies(Cases& cases) {
                        [=](Operands& o) {
                          return ops::Embedding{.input = o.list(index, {36, 0, 17, 17, 16, 3}).view({2, 3}),
                                                .weight = o.normal({37, width}),
-                                               .padding_idx = 0,
+                                               .padding_idx = width == 7 ? std::optional(0) : std::nullopt,
                                                .out = o.blank({2, 3, width})};
                        },
                        kExact});

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "conformance/compare.h"
+
 namespace tenon::conformance {
 namespace {
 
@@ -22,7 +24,7 @@ Tensor Operands::place(DType dtype, const Dims& shape, Spacing spacing) {
   }
   const int64_t end = round_up(tensor.offset_bytes + tensor.span_bytes() + kGuardBytes, Buffer::kAlignment);
   require(end <= kPoolBytes, "the case is too large");
-  std::fill(pool_.data() + used_bytes_, pool_.data() + end, std::byte{0xFF});
+  std::fill(pool_.data() + used_bytes_, pool_.data() + end, kPoison);
   used_bytes_ = end;
   return tensor;
 }

@@ -2,6 +2,7 @@
 
 #include "conformance/compare.h"
 #include "core/packing.h"
+#include "plan/host_mirror.h"
 #include "plan/selector.h"
 
 namespace tenon::conformance {
@@ -17,23 +18,6 @@ Call rebased(Call call, const Buffer& pool, Device& device = host_device()) {
   call.for_each_tensor([&](const FieldInfo&, Tensor& tensor) { tensor = rebased(tensor, pool, device); });
   return call;
 }
-
-class ReferenceSink final : public CallSink {
- public:
-  void call(Call call) override { call.is_fused() ? call.decompose(*this) : call.reference(); }
-  Tensor temporary(DType dtype, const Dims& shape) override {
-    buffers_.push_back(host_device().allocate(shape.product() * size_of(dtype)));
-    return Tensor::contiguous(host_device(), buffers_.back().data(), dtype, shape);
-  }
-  Tensor constant(DType dtype, const Dims& shape, const void* host_data) override {
-    const Tensor tensor = temporary(dtype, shape);
-    std::copy_n(static_cast<const std::byte*>(host_data), tensor.bytes(), tensor.data());
-    return tensor;
-  }
-
- private:
-  std::vector<Buffer> buffers_;
-};
 
 }  // namespace
 
@@ -51,8 +35,8 @@ Trial::Outcome Trial::run(const Provider& provider, Device& device, Stream& stre
     if (field.role != Role::kWeight || !pack_weights) return;
     tensor.immutable = true;
     if (provider.packing == nullptr) return;
-    ReferenceSink memory;
-    const Tensor rows = memory.temporary(tensor.dtype, tensor.shape);
+    const Buffer memory = host_device().allocate(tensor.bytes());
+    const Tensor rows = Tensor::contiguous(host_device(), memory.data(), tensor.dtype, tensor.shape);
     Tensor source = tensor;
     source.base = operands_.pool();
     copy_elements(rows, source);
@@ -74,7 +58,7 @@ Trial::Outcome Trial::run(const Provider& provider, Device& device, Stream& stre
 std::optional<std::string> Trial::run_twice(const Provider& provider, const Call& call, const Buffer& pool,
                                             Stream& stream) {
   const std::unique_ptr<Prepared> prepared = provider.prepare(call);
-  const std::vector<std::byte> poison(prepared->workspace_bytes(), std::byte{0xFF});
+  const std::vector<std::byte> poison(prepared->workspace_bytes(), kPoison);
   const Buffer workspace = call.device().allocate(prepared->workspace_bytes());
   std::array<Buffer, 2> results;
   for (Buffer& result : results) {
@@ -88,7 +72,7 @@ std::optional<std::string> Trial::run_twice(const Provider& provider, const Call
   std::optional<std::string> variation;
   call_.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
     if (!field.is_written()) return;
-    if (const auto difference = worst_difference(rebased(tensor, results[1]), rebased(tensor, results[0]), 0)) {
+    if (const auto difference = worst_difference(rebased(tensor, results[1]), rebased(tensor, results[0]), {})) {
       variation = text("{} varies between runs: {}", field.name, difference->describe());
     }
   });
@@ -104,17 +88,16 @@ std::optional<std::string> Trial::compare(const Buffer& actual, bool is_native) 
   if (expected_.data() == nullptr) {
     expected_ = host_device().allocate(actual.bytes());
     std::copy_n(operands_.pool(), actual.bytes(), expected_.data());
-    ReferenceSink().call(rebased(call_, expected_));
+    run_reference(rebased(call_, expected_));
   }
   std::optional<std::string> fault;
   call_.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
     if (!field.is_written() || fault) return;
     // Upstream returns new tensors, so what a reference leaves unwritten, such as padding, may hold anything.
-    const bool skip_unwritten = !is_native && field.role == Role::kOutput;
-    if (const auto difference = worst_difference(rebased(tensor, actual), rebased(tensor, expected_),
-                                                 allowance_ * precision_of(tensor.dtype), skip_unwritten)) {
-      fault = text("{}: {}", field.name, difference->describe());
-    }
+    const Tolerance tolerance{.relative = allowance_ * precision_of(tensor.dtype),
+                              .skips_unwritten = !is_native && field.role == Role::kOutput};
+    const auto worst = worst_difference(rebased(tensor, actual), rebased(tensor, expected_), tolerance);
+    if (worst && !worst->is_allowed()) fault = text("{}: {}", field.name, worst->describe());
     copy_elements(rebased(tensor, actual), rebased(tensor, expected_));
   });
   const std::byte* end = actual.data() + actual.bytes();

@@ -134,7 +134,7 @@ void Runner::run_plan(const PlanKey& key) {
     // Prompts come in too many sizes to repay a capture.
     const auto* step = std::get_if<StepShape>(&key);
     const bool captures = captures_graphs_ && (step == nullptr || step->prompts == 0);
-    return Plan(recorder, *stream_, captures ? Plan::Replay::kGraph : Plan::Replay::kDirect, trace_.get());
+    return Plan(recorder, *stream_, captures ? Plan::Replay::kGraph : Plan::Replay::kDirect, trace_.get(), observer_);
   };
   plans_.get(key, build).run(arena_);
 }

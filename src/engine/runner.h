@@ -20,6 +20,8 @@ class Runner {
   /// Must come before `run`.
   void load(const EngineOptions& options, const Warn& warn);
   std::vector<ExplainedCall> explain();
+  /// Must come before `run` too.
+  void observe_calls(CallObserver& observer) { observer_ = &observer; }
 
   const Device& device() const { return *device_; }
   DType dtype() const { return dtype_; }
@@ -56,6 +58,7 @@ class Runner {
   Tensor kv_cache_;
   Arena arena_;
   std::unique_ptr<Trace> trace_;
+  CallObserver* observer_ = nullptr;
   PlanCache<PlanKey> plans_;
   WeightTable weights_;
   MemoryNeeds needs_;

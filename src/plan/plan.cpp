@@ -2,8 +2,8 @@
 
 namespace tenon {
 
-Plan::Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trace)
-    : stream_(&stream), replay_(replay), trace_(trace) {
+Plan::Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trace, CallObserver* observer)
+    : stream_(&stream), replay_(observer == nullptr ? replay : Replay::kDirect), trace_(trace), observer_(observer) {
   const Layout layout = lay_out(recording.lifetimes());
   const std::vector<int64_t> constant_offsets = upload_constants(recording);
   temporary_bytes_ = layout.bytes;
@@ -20,7 +20,7 @@ Plan::Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trac
     });
     auto prepared = recorded.provider->prepare(call);
     workspace_bytes_ = std::max(workspace_bytes_, prepared->workspace_bytes());
-    steps_.push_back({std::move(call), recorded.provider->capturable, std::move(prepared)});
+    steps_.push_back({std::move(call), recorded.provider, recorded.layer, std::move(prepared)});
     if (trace != nullptr) descriptions_.push_back(Trace::describe(recorded));
   }
   while (trace != nullptr && marks_.size() <= steps_.size()) marks_.push_back(stream.create_mark());
@@ -51,11 +51,11 @@ void Plan::bind(std::byte* arena) {
     steps_[i].call.for_each_tensor([&](const FieldInfo&, Tensor& tensor) {
       if (tensor.placeholder != Tensor::kPlaced) tensor.base = arena;
     });
-    if (i == 0 || steps_[i].capturable != steps_[i - 1].capturable) segments.push_back({i, i, {}});
+    if (i == 0 || steps_[i].provider->capturable != steps_[i - 1].provider->capturable) segments.push_back({i, i, {}});
     ++segments.back().last;
   }
   for (Segment& segment : segments) {
-    if (replay_ == Replay::kGraph && steps_[segment.first].capturable) {
+    if (replay_ == Replay::kGraph && steps_[segment.first].provider->capturable) {
       segment.graph = stream_->capture([&] { enqueue(segment); });
     }
   }
@@ -66,7 +66,9 @@ void Plan::enqueue(const Segment& segment) const {
   const Launch launch{*stream_, bound_arena_ + temporary_bytes_};
   for (size_t i = segment.first; i < segment.last; ++i) {
     if (trace_ != nullptr && i == 0) marks_[0]->record();
-    steps_[i].prepared->run(steps_[i].call, launch);
+    const Step& step = steps_[i];
+    const auto run = [&] { step.prepared->run(step.call, launch); };
+    observer_ == nullptr ? run() : observer_->observe({&step.call, step.provider, step.layer, stream_, run});
     if (trace_ != nullptr) marks_[i + 1]->record();
   }
 }

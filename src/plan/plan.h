@@ -6,6 +6,23 @@
 
 namespace tenon {
 
+struct ObservedCall {
+  const Call* call;
+  const Provider* provider;
+  std::optional<int> layer;
+  Stream* stream;
+  /// Queues the call.
+  std::function<void()> run;
+};
+
+/// Stands around every call of a plan, and may wait for the device.
+class CallObserver {
+ public:
+  virtual ~CallObserver() = default;
+  /// Must run the call once.
+  virtual void observe(const ObservedCall& observed) = 0;
+};
+
 /// A recording made ready to run: its providers are prepared, its temporaries are offsets into the arena, and its
 /// constants are on the device.
 class Plan {
@@ -15,8 +32,9 @@ class Plan {
     kGraph,  ///< Where the device has graphs. They are split around providers that cannot be captured.
   };
 
-  /// With a trace, every call is timed, and a run waits for the device.
-  Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trace = nullptr);
+  /// With a trace, every call is timed, and a run waits for the device. With an observer, nothing is captured.
+  Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trace = nullptr,
+       CallObserver* observer = nullptr);
 
   int64_t arena_bytes() const { return temporary_bytes_ + workspace_bytes_; }
 
@@ -26,7 +44,8 @@ class Plan {
  private:
   struct Step {
     Call call;
-    bool capturable;
+    const Provider* provider;
+    std::optional<int> layer;
     std::unique_ptr<Prepared> prepared;
   };
 
@@ -44,6 +63,7 @@ class Plan {
   Stream* stream_;
   Replay replay_;
   Trace* trace_;
+  CallObserver* observer_;
   std::vector<std::string> descriptions_;
   std::vector<std::unique_ptr<TimeMark>> marks_;
   std::vector<Step> steps_;

@@ -16,6 +16,7 @@ MAY_INCLUDE = {
     "engine": {"core", "ops", "plan", "models"},
     "conformance": {"core", "ops", "plan"},
     "bench": {"core", "ops", "plan"},
+    "verify": {"core", "ops", "plan", "engine", "conformance"},
     "tools": {"core", "ops", "plan"},
 }
 VENDOR_HEADERS = re.compile(r"cuda|cublas|hwy/|torch|ATen|Python|nanobind")

@@ -14,6 +14,7 @@ from tenon._cli.conform import conform
 from tenon._cli.generate import generate
 from tenon._cli.inspection import build, explain, ops
 from tenon._cli.serve import serve
+from tenon._cli.verify import verify
 
 _INTERRUPTED = 130
 
@@ -25,6 +26,7 @@ _app.command()(serve)
 _app.command()(ops)
 _app.command()(explain)
 _app.command()(conform)
+_app.command()(verify)
 _app.command()(build)
 bench.command("serve")(bench_serve)
 _app.add_typer(bench, name="bench")

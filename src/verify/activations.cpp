@@ -1,0 +1,43 @@
+#include "verify/activations.h"
+
+#include <utility>
+
+#include "plan/host_mirror.h"
+
+namespace tenon::verify {
+namespace {
+
+/// Appends the first rows of the call's tensor of that name. Says how many, which is 0 if it has no such tensor.
+int64_t append_rows(std::vector<float>& values, const ObservedCall& observed, std::string_view name, int64_t most) {
+  Tensor found;
+  const auto find = [&](const FieldInfo& field, const Tensor& tensor) { found = field.name == name ? tensor : found; };
+  Call call = *observed.call;
+  std::as_const(call).for_each_tensor(find);
+  if (!found) return 0;
+  const HostMirror mirror(call, *observed.stream, [&](const Tensor& tensor) { return tensor.data() == found.data(); });
+  std::as_const(call).for_each_tensor(find);
+  const int64_t rows = std::min(most, found.shape[0]);
+  for (const double value : get_all(found.narrow(0, 0, rows))) values.push_back(static_cast<float>(value));
+  return rows;
+}
+
+}  // namespace
+
+void Activations::observe(const ObservedCall& observed) {
+  observed.run();
+  const std::string_view op = observed.call->name();
+  if (op == "embedding") layer_in_progress_ = 0;
+  if (op == "argmax") logit_rows_ += append_rows(logits, observed, "input", 1);
+  if (op == "compute_topk_logprobs") {
+    const int64_t end = std::min(step.first_position + step.num_tokens, prompt_length_ - 1);
+    logit_rows_ += append_rows(logits, observed, "logits", end - logit_rows_);
+  }
+  // A layer's output joins the residual stream in the first norm after it.
+  if (observed.layer == layer_in_progress_) return;
+  std::vector<float> rows;
+  if (append_rows(rows, observed, "residual", step.num_tokens) == 0) return;
+  if (std::ssize(layers) == layer_in_progress_) layers.emplace_back();
+  std::ranges::copy(rows, std::back_inserter(layers[layer_in_progress_++]));
+}
+
+}  // namespace tenon::verify

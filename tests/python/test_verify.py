@@ -1,0 +1,186 @@
+"""`tenon conform` and `tenon verify` find planted faults, and raise no false alarm."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+
+import tenon
+from support import FAMILIES, run_tenon
+from tenon._cli import _app
+
+PLUGIN = Path(__file__).with_name("planted_faults.py")
+DTYPES = ["float32", "bfloat16", "float16"]
+
+# For each fault: its operator, what conform says of it, and the layer and phase in which verify first meets it.
+# None stands for inputs that never reach it.
+FAULTS = {
+    "wrong_pairing": ("rotary_embedding", "query: element", (0, "prefill")),
+    "mask_aligned_top_left": ("flash_attn_varlen_func", "out: element", (0, "prefill")),
+    "dropped_last_page": ("flash_attn_with_kvcache", ": element", (0, "decode")),
+    "heads_grouped_by_remainder": ("flash_attn_with_kvcache", "out: element", (0, "decode")),
+    "sums_in_bfloat16": ("linear", "out: element", (0, "prefill")),
+    "bias_in_the_weights": ("topk_softmax", "topk_weights: element", None),
+    "gate_and_up_swapped": ("fused_experts", "element", (0, "prefill")),
+    "ignored_stride": ("rms_norm", "out: element", (0, "prefill")),
+    "epsilon_outside_the_root": ("rms_norm", "out: element", None),
+    "residual_not_written": ("fused_add_rms_norm", "residual: element", (0, "prefill")),
+    "clamped": ("silu_and_mul", None, (1, "prefill")),
+    "input_used_as_scratch": ("silu_and_mul", "changed input", (0, "prefill")),
+    "negative_slot_wraps": ("reshape_and_cache_flash", "key_cache: element", (0, "prefill")),
+    "last_of_equals": ("argmax", "out: element", None),
+    "varies_between_runs": ("embedding", "element", (None, "prefill")),
+    "one_past_the_end": ("add", "at byte 1 after out", None),
+}
+
+
+@pytest.fixture
+def run(capsys, device, tmp_path, monkeypatch):
+    """A command in this process, which has PyTorch already. Gives its JSON, after checking its exit code by that."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = _app([*map(str, arguments), "--device", device, "--json"], standalone_mode=False)
+        report = json.loads(capsys.readouterr().out)
+        assert bool(code) != report["ok"]
+        return report
+
+    return run
+
+
+@pytest.fixture
+def planted(tmp_path):
+    def flags(name):
+        (tmp_path / "ops.json").write_text(json.dumps({FAULTS[name][0]: {"implementations": [name]}}))
+        return ["--plugin", PLUGIN, "--ops", tmp_path / "ops.json"]
+
+    return flags
+
+
+@pytest.fixture
+def loud_layer(editable):
+    """Layer 1 has activations in the hundreds, as a few layers of real models do."""
+    weights = safetensors.torch.load_file(editable / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"] *= 256
+    weights["model.layers.1.mlp.down_proj.weight"] /= 256
+    safetensors.torch.save_file(weights, editable / "model.safetensors")
+    return editable
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_conform_names_every_fault_that_its_cases_reach(run, device, name):
+    op, fault, _ = FAULTS[name]
+    if (name, device) == ("one_past_the_end", "cuda"):
+        pytest.skip("this fault is planted through a host pointer")
+    report = run("conform", "--plugin", PLUGIN, "--provider", name, "--dtype=bfloat16")
+    assert [(each["op"], each["provider"]) for each in report["failures"]] == ([(op, name)] if fault else [])
+    assert fault is None or fault in report["failures"][0]["fault"]
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTS if name != "one_past_the_end"])
+def test_verify_names_every_fault_that_the_model_reaches(run, planted, loud_layer, checkpoints, name):
+    op, _, place = FAULTS[name]
+    model = checkpoints("qwen3_moe") if op in ("topk_softmax", "fused_experts") else loud_layer
+    report = run("verify", "--model", model, "--dtype=bfloat16", *planted(name))
+    assert name in [row["provider"] for row in report["checked"]]
+    if place is None:
+        assert report["first_bad"] is None
+    else:
+        first = report["first_bad"]
+        assert (first["op"], first["provider"], (first["layer"], first["phase"])) == (op, name, place)
+        assert first["error"] is None or first["error"] > first["allowed_error"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_false_alarm_on_the_native_providers(run, checkpoints, family, dtype):
+    report = run("verify", "--model", checkpoints(family), "--dtype", dtype, "--strict")
+    assert report["ok"], report
+    assert {"flash_attn_varlen_func", "flash_attn_with_kvcache", "argmax"} < {row["op"] for row in report["checked"]}
+    report = run(
+        "verify", "--model", checkpoints(family), "--dtype", dtype, "--against=transformers", "--max-tokens=24"
+    )
+    assert report["ok"], report
+    assert [stage["layer"] for stage in report["stages"]] == [0, 1, 2, None]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_no_false_alarm_on_aten(run, loud_layer, tmp_path, dtype):
+    library = json.loads((Path(tenon._native.__file__).parent / "lib/tenon_manifest.json").read_text())["linked"][
+        "aten"
+    ]
+    (tmp_path / "aten.json").write_text(json.dumps({op: {"implementations": [8]} for op in library}))
+    report = run("verify", "--model", loud_layer, "--dtype", dtype, "--ops=aten.json")
+    assert report["ok"], report
+    assert sum(row["provider"] == "aten" for row in report["checked"]) >= 9
+    assert run("verify", "--model", loud_layer, "--dtype", dtype, "--against=aten.json", "--max-tokens=8")["ok"]
+
+
+def test_a_saved_call_replays_its_fault(run, planted, checkpoint, device):
+    first = run("verify", "--model", checkpoint, "--dtype=bfloat16", *planted("ignored_stride"))["first_bad"]
+    with safetensors.safe_open(first["saved"], "pt", device) as file:
+        saved = {key: value if key == "op" else json.loads(value) for key, value in file.metadata().items()}
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    for provider, outcome in [("ignored_stride", "got"), ("reference", "expected")]:
+        arguments = {
+            name: tensors[name].new_empty_strided(tensors[name].shape, strides).copy_(tensors[name])
+            for name, strides in saved["strides"].items()
+        }
+        getattr(tenon.ops, saved["op"])(**arguments, **saved["arguments"], provider=provider)
+        assert torch.equal(arguments["out"][0], tensors[outcome][0])
+        assert torch.equal(arguments["out"], tensors["expected"]) == (provider == "reference")
+
+
+@pytest.mark.parametrize("judge", ["transformers", "native.json"])
+def test_a_comparison_finds_the_layer_of_a_fault_and_says_that_it_is_no_tie(run, planted, loud_layer, tmp_path, judge):
+    (tmp_path / "native.json").write_text("{}")
+    flags = ["--model", loud_layer, "--dtype=bfloat16", "--against", judge, "--prompt", "<script>1 & 2</script> " * 2]
+    report = run("verify", *flags, *planted("clamped"), "--max-tokens=16", "--report=report.html")
+    assert report["first_bad"]["layer"] == 1
+    assert any(parting["fault"] and parting["margin"] > 2 * parting["noise"] for parting in report["partings"])
+    page = (tmp_path / "report.html").read_text()
+    assert "first passes rounding in layer 1" in page
+    assert not re.search(r"<script|src=|href=|url\(", page)
+    assert page.count('<td class="s') == 4 * (1 + 46 + 15)
+
+
+def test_a_near_tie_is_called_one(run, editable):
+    # Each odd token becomes the twin of the even one before it, but for less than bfloat16 keeps.
+    weights = safetensors.torch.load_file(editable / "model.safetensors")
+    table = weights["model.embed_tokens.weight"].float()
+    table[1::2] = table[::2] * (1 + 2**-12)
+    safetensors.torch.save_file(weights | {"model.embed_tokens.weight": table}, editable / "model.safetensors")
+    report = run("verify", "--model", editable, "--dtype=bfloat16", "--against=transformers", "--max-tokens=8")
+    assert report["ok"]
+    assert [each["judge_token_id"] - each["token_id"] for each in report["partings"]].count(1) >= 6
+
+
+def test_the_command_prints_the_wrong_call_and_exits_with_1(planted, checkpoint, tmp_path):
+    flags = ["--model", checkpoint, "--device=cpu", "--save", tmp_path / "call.safetensors"]
+    done = run_tenon("verify", *flags, *planted("dropped_last_page"), check=False)
+    assert done.returncode == 1
+    assert re.search(
+        r"WRONG flash_attn_with_kvcache on dropped_last_page.*\n.*layer 0, step 2 \(decode\)\n.*is allowed", done.stdout
+    )
+    assert (tmp_path / "call.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--report=r.html"], "--report goes with --against"),
+        (["--against=transformer"], "transformer is no file"),
+        (["--save=no/such/folder/f"], "cannot be written"),
+        (["--max-tokens=5000"], "at most 2048 tokens"),
+        (["--skip-tokenizer-init", "--prompt="], "the prompt is empty"),
+        (["--skip-tokenizer-init", "--prompt=1 999"], "outside the vocabulary"),
+    ],
+)
+def test_a_bad_option_is_refused(run, checkpoint, flags, cause):
+    with pytest.raises(ValueError, match=cause):
+        run("verify", "--model", checkpoint, *flags)
