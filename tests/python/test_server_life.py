@@ -208,7 +208,7 @@ def test_256_streams_with_drops_and_bad_requests_stay_right_and_leak_nothing(che
         server.wait_until_idle()
         return server.metrics()
 
-    with Server(checkpoint, "--num-kv-blocks=400") as server:
+    with Server(checkpoint, "--num-kv-blocks=40") as server:
         warm = asyncio.run(load(server, seconds / 10))
         final = asyncio.run(load(server, seconds))
         assert '" 5' not in server.log()
