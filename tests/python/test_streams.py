@@ -166,23 +166,33 @@ def test_an_event_loop_reads_many_streams_and_a_cancelled_task_frees_its_blocks(
     assert llm._engine.stats().num_generated_tokens < 2 * 40 * 12 + 500
 
 
-def test_a_failed_step_reaches_every_request_and_leaves_nothing_in_the_cache(checkpoint, tmp_path):
-    """A limit on the size of files makes the trace fail, as a full disk would."""
-    script = """
-import resource, signal, sys, pytest, tenon
-llm = tenon.LLM(sys.argv[1], device="cpu", max_num_seqs=1, trace=sys.argv[2])
-request = llm._frontend.prepare("a" * 40, tenon.SamplingParams())
-resource.setrlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
-for stream in [llm._engine.submit([request, request]) for _ in range(3)]:
-    with pytest.raises((ValueError, RuntimeError), match="trace"):
-        list(stream)
-with pytest.raises((ValueError, RuntimeError), match="trace"):
-    llm.generate("a" * 40, use_tqdm=False)
-stats = llm._engine.stats()
-assert "trace" in llm._engine.failure
-assert stats.num_running == stats.num_waiting == stats.num_used_kv_blocks == stats.num_cached_tokens == 0
-"""
-    subprocess.run([sys.executable, "-B", "-c", script, checkpoint, tmp_path / "trace"], check=True, timeout=60)
+def test_a_step_holds_up_no_caller_and_its_failure_reaches_every_request_and_spoils_no_later_one(checkpoint):
+    is_in_step, may_fail = threading.Event(), threading.Event()
+
+    @tenon.provider("silu_and_mul", name="fails_once", device="cpu")
+    def fails_once(out, input):
+        if not is_in_step.is_set():
+            is_in_step.set()
+            may_fail.wait(30)
+            raise OSError("the card fell out")
+        tenon.ops.silu_and_mul(out, input, provider="native")
+
+    llm = open_llm(checkpoint, max_num_seqs=1, ops={"silu_and_mul": {"implementations": ["fails_once"]}})
+    running = submit(llm, "a" * 40)
+    assert is_in_step.wait(30)
+    waiting, cancelled = submit(llm, "b"), submit(llm, "c")
+    cancelled.cancel()
+    assert llm._engine.stats().num_running == 1
+    may_fail.set()
+    for stream in (running, waiting):
+        with pytest.raises(RuntimeError, match="the card fell out"):
+            list(stream)
+    assert "the card fell out" in llm._engine.failure
+    wait_until_idle(llm)
+
+    (again,) = generate(llm, "a" * 40, prompt_logprobs=None)
+    assert (again.num_cached_tokens, llm._engine.failure) == (0, None)
+    assert again.outputs == generate(open_llm(checkpoint), "a" * 40)[0].outputs
 
 
 def test_closing_the_engine_fails_what_is_unfinished(endless):
