@@ -16,6 +16,8 @@ include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Trim.cmake)
+include(cmake/Cudnn.cmake)
+include(cmake/Metax.cmake)
 
 add_subdirectory(src)
 if(TENON_PYTHON)

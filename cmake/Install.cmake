@@ -7,7 +7,7 @@ install(FILES ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tenon_manifest.json DESTINATION 
 install(DIRECTORY include/tenon DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 if(TENON_PYTHON)
   # These are compiled on first use, against the user's PyTorch.
-  install(DIRECTORY src/providers/aten DESTINATION sources/providers)
+  install(DIRECTORY src/providers/aten src/providers/flash_attn DESTINATION sources/providers)
 endif()
 
 # A wheel carries Highway, so that it runs on a machine that lacks it.

@@ -18,14 +18,32 @@ target_compile_definitions(tenon_cpu PRIVATE
 # Vectors load memory as other types.
 target_compile_options(tenon_cpu PRIVATE -fno-strict-aliasing)
 
+file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS providers/cuda/*.cpp providers/cuda/*.cu)
+tenon_trim_sources(gpu_sources cuda)
 if(TENON_HAS_CUDA)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS providers/cuda/*.cpp providers/cuda/*.cu)
-  tenon_trim_sources(cuda_sources cuda)
-  tenon_add_module(cuda ${cuda_sources})
-  target_link_libraries(tenon_cuda PRIVATE CUDA::cudart_static CUDA::cublasLt)
-  # Beside a wheel, NVIDIA's own Python packages can supply cuBLASLt.
+  tenon_add_module(cuda ${gpu_sources})
+  target_link_libraries(tenon_cuda PRIVATE CUDA::cudart_static CUDA::cublas CUDA::cublasLt)
+  # Beside a wheel, NVIDIA's own Python packages can supply cuBLAS.
   set_property(TARGET tenon_cuda APPEND PROPERTY INSTALL_RPATH
     ${CUDAToolkit_LIBRARY_DIR} $ORIGIN/../../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib)
+endif()
+
+if(TENON_HAS_METAX)
+  list(FILTER gpu_sources EXCLUDE REGEX "/cuda/nvidia/[^/]*$")
+  tenon_add_metax_module(${gpu_sources})
+endif()
+
+tenon_keeps(keeps_cudnn 17 cudnn flash_attn_varlen_func flash_attn_with_kvcache)
+if(TENON_HAS_CUDNN AND keeps_cudnn)
+  tenon_add_module(cudnn providers/cudnn/graph.cpp providers/cudnn/module.cpp providers/cudnn/passes.cu)
+  target_include_directories(tenon_cudnn SYSTEM PRIVATE ${TENON_CUDNN_FRONTEND} ${TENON_CUDNN_HEADERS})
+  target_link_libraries(tenon_cudnn PRIVATE CUDA::cudart_static ${TENON_CUDNN_LIBRARY})
+  # The frontend is slow to optimise, and its time goes to cuDNN itself.
+  set_source_files_properties(providers/cudnn/graph.cpp PROPERTIES
+    COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB COMPILE_OPTIONS -O0)
+  cmake_path(GET TENON_CUDNN_LIBRARY PARENT_PATH cudnn_folder)
+  # PyTorch's copy comes first, since a process can hold only one.
+  set_property(TARGET tenon_cudnn APPEND PROPERTY INSTALL_RPATH $ORIGIN/../../nvidia/cudnn/lib ${cudnn_folder})
 endif()
 
 # What only the tests and Python's extension link. Its time goes to references and kernels, so it is little optimised.
@@ -46,6 +64,7 @@ target_link_libraries(write_manifest PRIVATE tenon)
 set_target_properties(write_manifest PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/generated BUILD_WITH_INSTALL_RPATH OFF)
 set(manifest ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tenon_manifest.json)
-add_custom_command(OUTPUT ${manifest} DEPENDS tenon write_manifest COMMAND_EXPAND_LISTS
+add_custom_command(OUTPUT ${manifest} COMMAND_EXPAND_LISTS
+  DEPENDS tenon write_manifest $<TARGET_NAME_IF_EXISTS:tenon_cudnn>
   COMMAND write_manifest ${manifest} cpu $<$<TARGET_EXISTS:tenon_cuda>:cuda> $<$<TARGET_EXISTS:tenon_metax>:metax>)
 add_custom_target(manifest ALL DEPENDS ${manifest})

@@ -27,7 +27,7 @@ struct EngineOptions {
   std::optional<int64_t> max_model_len;
   int64_t max_num_seqs = 256;
   std::optional<int64_t> max_num_batched_tokens;
-  int64_t block_size = 16;
+  std::optional<int64_t> block_size;  ///< If unset, the least multiple of 16 that suits the selected providers.
   std::optional<int64_t> num_kv_blocks;
   double gpu_memory_utilization = 0.9;
   std::filesystem::path ops;  ///< An ops.json.

@@ -41,7 +41,7 @@ Device& device_at(DLDevice location) {
           static_cast<int>(location.device_type));
   require(on_host || location.device_id == 0, "is on GPU {}, but Tenon uses the first that CUDA_VISIBLE_DEVICES lists",
           location.device_id);
-  const std::string_view name = on_host ? "cpu" : "cuda";
+  const std::string_view name = on_host ? "cpu" : torch_gpu_name();
   static auto* const registry = new Registry();  // Never destroyed: a GPU's runtime may be gone by then.
   Device* loaded = registry->find_device(name);
   return loaded != nullptr ? *loaded : open_device(*registry, name, {});

@@ -139,9 +139,9 @@ void bind_each(nb::module_& module, ops::List<Operators...> /*list*/) {
 }
 
 nb::object rope_table(int64_t max_position_embeddings, double rope_theta, int64_t head_dim,
-                      std::optional<int64_t> rotary_dim, const std::string& device_name, const std::string& dtype) {
+                      std::optional<int64_t> rotary_dim, std::string_view device_name, const std::string& dtype) {
   Registry registry;
-  Device& device = open_device(registry, device_name, warn_in_python);
+  Device& device = open_device(registry, device_name == "cuda" ? torch_gpu_name() : device_name, warn_in_python);
   const RopeOptions options{max_position_embeddings, rope_theta, head_dim, parse_float_dtype(dtype), rotary_dim};
   auto* table = new adapters::RopeTable(options, device, *device.create_stream());
   const nb::capsule owner(table, [](void* owned) noexcept { delete static_cast<adapters::RopeTable*>(owned); });

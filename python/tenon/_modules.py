@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tenon import _native
+from tenon import _flash_attn, _native
 
 _PACKAGE = Path(_native.__file__).parent
 _SOURCES = _PACKAGE / "sources"
@@ -32,6 +32,8 @@ def obstacle(library: str) -> str | None:
         return f"PyTorch is not installed: pip install 'torch>={oldest}'"
     if (version := _torch_version()) and tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
         return f"PyTorch {version} is too old: pip install 'torch>={oldest}'"
+    if library == "flash_attn" and _flash_attn.find_library() is None:
+        return _flash_attn.NOT_INSTALLED
     if shutil.which(_compiler()[0]) is None:
         return f"it is compiled on first use, but there is no {_compiler()[0]}: install g++, or name a compiler in CXX"
     return None
@@ -45,12 +47,14 @@ def build(library: str) -> Path:
 
     root = Path(torch.__file__).parent
     has_gpus = (root / "lib/libtorch_cuda.so").exists()
+    flash_attn = _flash_attn.find_library() if library == "flash_attn" else None
     arguments = [
         *_compiler(),
         *("-std=c++20", "-O1", "-fPIC", "-shared", "-fvisibility=hidden", "-w"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-I{folder}" for folder in (_PACKAGE / "include", _SOURCES, root / "include")),
         *map(str, sorted((_SOURCES / "providers" / library).glob("*.cpp"))),
+        *(_flash_attn.compiler_arguments(flash_attn) if flash_attn else []),
         *(f"-L{root / 'lib'}", "-Xlinker", f"-rpath={root / 'lib'}", "-lc10", "-ltorch_cpu"),
         *(["-DUSE_CUDA", "-ltorch_cuda"] if has_gpus else []),
     ]

@@ -11,7 +11,7 @@ class EngineOptions:
     max_model_len: int | None
     max_num_seqs: int
     max_num_batched_tokens: int | None
-    block_size: int
+    block_size: int | None
     num_kv_blocks: int | None
     gpu_memory_utilization: float
     ops: Path

@@ -54,6 +54,20 @@ std::vector<Setup> setups() {
       {.name = "two-sided window", .keys = {150}, .queries = {90}, .head_dim = 16, .causal = false, .window = {3, 70}},
       {.name = "softcap", .keys = {80}, .queries = {6}, .softcap = 1.5, .lse = true},
       {.name = "alibi", .keys = {80, 33}, .queries = {6, 1}, .causal = false, .alibi = true, .lse = true},
+      // Within what the linked libraries take: heads of 128, and pages of 256.
+      {.name = "a padded step", .keys = {300, 1, 256, 0}, .queries = {1, 1, 0, 0}, .head_dim = 128, .page = 256},
+      {.name = "a chunk", .keys = {270, 5}, .queries = {18, 5}, .heads = 2, .head_dim = 128, .page = 256},
+      {.name = "a paged window", .keys = {290}, .queries = {3}, .head_dim = 128, .page = 256, .window = {40, -1}},
+      {.name = "every option",
+       .keys = {2, 70},
+       .queries = {5, 3},
+       .head_dim = 128,
+       .causal = false,
+       .window = {30, 1},
+       .softcap = 1.5,
+       .alibi = true,
+       .lse = true,
+       .scale = 0.05},
   };
 }
 
@@ -150,6 +164,7 @@ void add_appending(std::vector<Case>& cases) {
   for (const Setup& setup : std::vector<Setup>{
            {.name = "across pages", .keys = {15, 0, 64}, .queries = {3}, .page = 16, .lse = true},
            {.name = "in splits", .keys = {200, 3}, .queries = {1}, .head_dim = 128, .page = 32, .splits = 3},
+           {.name = "to pages of 256", .keys = {255}, .queries = {2}, .heads = 2, .head_dim = 128, .page = 256},
            {.name = "not causal", .keys = {20, 7}, .queries = {3}, .head_dim = 32, .causal = false},
            {.name = "windowed", .keys = {40}, .queries = {2}, .head_dim = 21, .causal = false, .window = {9, -1}}}) {
     for (const int64_t pairs : {int64_t{0}, int64_t{8}, setup.head_dim / 2}) {

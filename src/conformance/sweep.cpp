@@ -79,6 +79,7 @@ Report sweep(const Registry& registry, Device& device, const Filter& filter,
   for (const Case& test_case : all_cases()) {
     const Outline outline(Trial(test_case, DType::kFloat32, Spacing::kDense).call());
     if (!state.has_provider_of(outline.op) || !admits(filter.sizes, outline.size)) continue;
+    if (outline.elements > filter.most_elements) continue;
     for (const DType dtype : kDTypes) {
       for (size_t spacing = 0; spacing < kSpacingNames.size() && admits(filter.dtypes, dtype); ++spacing) {
         const std::string label = text("{} ({}), {}, {}", outline.op, test_case.name, dtype, kSpacingNames[spacing]);

@@ -12,6 +12,7 @@ struct Filter {
   std::vector<int64_t> sizes;
   /// A case's label, or a shell pattern for labels.
   std::string cases;
+  int64_t most_elements = INT64_MAX;  ///< In all of a call's tensors.
 };
 
 struct Failure {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#if defined(__CUDACC__)
+#if defined(__CUDACC__) || defined(__MACACC__)
 #define TENON_HOST_DEVICE __host__ __device__
 #else
 #define TENON_HOST_DEVICE

@@ -1,6 +1,7 @@
 #include "engine/limits.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/integer.h"
 
@@ -29,7 +30,8 @@ double usable_bytes(const EngineOptions& options, const Device& device) {
 
 }  // namespace
 
-Limits requested_limits(const EngineOptions& options, const ModelConfig& config, const Device& device) {
+Limits requested_limits(const EngineOptions& options, const ModelConfig& config, const Device& device,
+                        int64_t page_multiple) {
   require(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1,
           "gpu_memory_utilization must be above 0 and at most 1, got {}", options.gpu_memory_utilization);
   Limits limits{};
@@ -37,7 +39,8 @@ Limits requested_limits(const EngineOptions& options, const ModelConfig& config,
   require(limits.max_model_len >= 2 && limits.max_model_len <= config.max_positions,
           "max_model_len must be 2 to {}, the model's max_position_embeddings, got {}", config.max_positions,
           limits.max_model_len);
-  limits.block_size = in_range("block_size", options.block_size, 1 << 16);
+  limits.block_size =
+      in_range("block_size", options.block_size.value_or(std::lcm(kBlockSizeMultiple, page_multiple)), 1 << 16);
   require(limits.block_size % kBlockSizeMultiple == 0, "block_size must be a multiple of {}, got {}",
           kBlockSizeMultiple, limits.block_size);
   // A CPU step of this size takes about a second, which bounds how long a prompt holds up other answers.

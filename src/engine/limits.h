@@ -12,7 +12,8 @@ struct Limits : SchedulerLimits {
 };
 
 /// Checks the options' ranges and fills in the defaults. num_blocks is the most that could be of use.
-Limits requested_limits(const EngineOptions& options, const ModelConfig& config, const Device& device);
+Limits requested_limits(const EngineOptions& options, const ModelConfig& config, const Device& device,
+                        int64_t page_multiple);
 
 struct MemoryNeeds {
   int64_t weight_bytes;

@@ -14,6 +14,7 @@ constexpr int64_t kScoredRows = 128;
 
 Policy make_policy(const EngineOptions& options, Registry& registry, const Device& device, const Warn& warn) {
   Policy policy{options.strict, options.deterministic, warn, user_selection(options.ops, options.ops_json)};
+  policy.selection.fill_from(device_selection(device.name()));
   add_selected_providers(registry, device.name(), policy.selection);
   return policy;
 }
@@ -26,7 +27,7 @@ Runner::Runner(const EngineOptions& options, const Warn& warn)
       selector_(registry_, make_policy(options, registry_, *device_, warn)),
       opened_(open_model(options.model, options.load_format, options.seed, warn, options.hf_overrides)),
       dtype_(options.dtype == "auto" ? config().dtype : parse_float_dtype(options.dtype)),
-      limits_(requested_limits(options, config(), *device_)),
+      limits_(requested_limits(options, config(), *device_, selector_.page_multiple())),
       captures_graphs_(!options.enforce_eager),
       inputs_(*device_, limits_, limits_.max_model_len),
       sampler_(*device_, std::max(limits_.max_num_seqs, kScoredRows)),

@@ -19,6 +19,8 @@ Selection user_selection(const std::filesystem::path& file, const std::string& j
   return selection;
 }
 
+bool is_trimmed() { return kBuildOpsJson != nullptr; }
+
 bool is_built(std::string_view op, int slot) {
   if (kBuildOpsJson == nullptr || slot >= kFirstPluginSlot) return true;
   const Selection::Rule* rule = build_selection().find(op);

@@ -10,6 +10,9 @@ const Selection& build_selection();
 /// A user's selection over the build's, from a file or from its text. Either or both are empty.
 Selection user_selection(const std::filesystem::path& file, const std::string& json);
 
+/// Whether CMake was given an ops.json.
+bool is_trimmed();
+
 /// Whether the build's file left a slot in the build. Plug-ins and the reference are never trimmed.
 bool is_built(std::string_view op, int slot);
 

@@ -28,6 +28,7 @@ Inventory::Inventory(std::string_view device, Selection selection, const std::ve
         "there is no operator '{}'; there are {}", op, joined(ops::Canonical::kNames));
   }
   Selection to_load = selection_;
+  selection_.fill_from(device_selection(device_->name()));  // Shown, but not loaded: its libraries may be missing.
   for (const Library& library : libraries()) {
     for (const std::string_view op : library.operators) {
       if (!names_slot(providers, library.name, library.slot) || !admits(operators, op)) continue;

@@ -31,7 +31,9 @@ struct Vendor {
 
 constexpr std::array kVendors = {
     Vendor{"cuda", "NVIDIA", has_nvidia_gpu, "install Tenon again with the CUDA toolkit's nvcc on PATH"},
-    Vendor{"metax", "MetaX", has_metax_gpu, "Tenon has no MetaX kernels"},
+    Vendor{"metax", "MetaX", has_metax_gpu,
+           "MACA was not found when Tenon was built. Set MACA_PATH to MetaX's SDK and install Tenon again "
+           "(docs/porting.md)"},
 };
 
 std::filesystem::path module_path(std::string_view name) {
@@ -63,12 +65,23 @@ void load_module(Registry& registry, std::string_view name) {
   registry.remove_if([](const Provider& provider) { return !is_built(provider.op, provider.slot); });
 }
 
+Selection device_selection(std::string_view device) {
+  const std::filesystem::path file = module_path(device).replace_filename(text("{}.ops.json", device));
+  return !is_trimmed() && std::filesystem::exists(file) ? Selection::from_file(file) : Selection();
+}
+
+std::string_view torch_gpu_name() {
+  static const bool is_metax = has_module("metax") && (has_metax_gpu() || !has_module("cuda"));
+  return is_metax ? "metax" : "cuda";
+}
+
 Device& open_device(Registry& registry, std::string_view name, const Warn& warn) {
   if (name == "nvidia") name = "cuda";
   for (const Vendor& vendor : kVendors) {
     if (name != vendor.device && !(name == "auto" && vendor.is_present())) continue;
     try {
-      require(vendor.is_present(), "no {} GPU was found", vendor.maker);
+      // MetaX's device file is only a hint for "auto". Its runtime has the last word.
+      require(vendor.device == "metax" || vendor.is_present(), "no {} GPU was found", vendor.maker);
       return open_gpu(registry, vendor);
     } catch (const InvalidInput& error) {
       require(name == "auto", "device '{}' is not available: {}", name, error.what());

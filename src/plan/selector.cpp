@@ -1,5 +1,7 @@
 #include "plan/selector.h"
 
+#include <numeric>
+
 #include "core/packing.h"
 #include "plan/reference_provider.h"
 
@@ -27,6 +29,19 @@ std::vector<const Provider*> Selector::candidates(const Call& call, const Select
   if (rule->names(kReferenceSlot)) found.push_back(&reference_provider());
   std::ranges::stable_partition(found, [&](const Provider* provider) { return provider->slot == rule->preferred; });
   return found;
+}
+
+int64_t Selector::page_multiple() const {
+  constexpr int64_t kLargestPage = 1 << 16;
+  int64_t multiple = 1;
+  for (const Provider& provider : registry_->providers()) {
+    const Selection::Rule* rule = policy_.selection.find(provider.op);
+    if (rule == nullptr || !rule->allows(provider.slot)) continue;
+    multiple = std::lcm(multiple, std::min(provider.page_multiple, kLargestPage + 1));
+    require(multiple <= kLargestPage, "no page size up to {} suits {} and the other selected providers", kLargestPage,
+            provider.name);
+  }
+  return multiple;
 }
 
 Refusal Selector::refusal(const Provider& provider, const Call& call) const {

@@ -31,6 +31,9 @@ class Selector {
   /// The first allowed provider that supports the call: the preferred slot's, then by slot.
   Choice choose(const Call& call);
 
+  /// The KV page size that suits every provider which the selection allows.
+  int64_t page_multiple() const;
+
  private:
   std::vector<const Provider*> candidates(const Call& call, const Selection::Rule* rule) const;
   Refusal refusal(const Provider& provider, const Call& call) const;

@@ -5,6 +5,7 @@
 
 #include "ops/catalog.h"
 #include "plan/build_selection.h"
+#include "plan/modules.h"
 
 namespace tenon {
 namespace {
@@ -22,6 +23,7 @@ std::string manifest(const Names& devices) {
     if (is_built(op, kNativeSlot)) native.push_back(op);
     for (const Library& library : libraries()) {
       offered[library.slot] = std::ranges::any_of(devices, [&](auto device) { return library.serves(op, device); });
+      if (library.name == "cudnn" && !has_module(library.name)) offered.reset(library.slot);
       if (offered[library.slot] && is_built(op, library.slot)) linked[library.slot].push_back(op);
     }
     const Selection::Rule* rule = build_selection().find(op);

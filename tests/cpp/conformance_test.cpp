@@ -11,7 +11,9 @@ using Conformance = DeviceTest;
 
 TEST_P(Conformance, EveryProviderMatchesTheReference) {
   const char* only = std::getenv("TENON_SWEEP");
-  const Report report = sweep(registry, *device, {.cases = only != nullptr ? only : ""});
+  Filter filter{.cases = only != nullptr ? only : ""};
+  if (const char* most = std::getenv("TENON_SWEEP_ELEMENTS")) filter.most_elements = std::stoll(most);
+  const Report report = sweep(registry, *device, filter);
   EXPECT_EQ(report.untaken, std::vector<std::string>());
   int passed = 0;
   for (const Tally& tally : report.tallies) {

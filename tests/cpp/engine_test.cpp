@@ -31,6 +31,10 @@ constexpr bool kCountsHeap = false;
 namespace tenon {
 namespace {
 
+// MetaX's default selection needs Python.
+constexpr const char* kAllNative = R"({"argmax": {"implementations": [0]}, "index_select": {"implementations": [0]},
+    "flash_attn_varlen_func": {"implementations": [0]}, "flash_attn_with_kvcache": {"implementations": [0]}})";
+
 class Generation : public DeviceTest {
  protected:
   EngineOptions options(const std::string& dtype = "auto") const {
@@ -40,6 +44,7 @@ class Generation : public DeviceTest {
             .load_format = "dummy",
             .max_num_seqs = 24,
             .max_num_batched_tokens = 64,
+            .ops_json = GetParam() == "metax" ? kAllNative : "",
             .strict = true};
   }
 

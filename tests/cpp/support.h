@@ -26,8 +26,9 @@ class DeviceTest : public testing::TestWithParam<std::string> {
   std::vector<Buffer> buffers_;
 };
 
-#define TENON_TEST_ON_EACH_DEVICE(Suite) \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("cpu", "cuda"), [](const auto& device) { return device.param; })
+#define TENON_TEST_ON_EACH_DEVICE(Suite)                                     \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("cpu", "cuda", "metax"), \
+                           [](const auto& device) { return device.param; })
 
 class TemporaryFolder {
  public:

@@ -92,7 +92,7 @@ def test_every_infinilm_flag_for_what_tenon_has_is_accepted(checkpoint):
         ("--promt Hi", ["--promt", "--prompt"]),
         ("--device=cuda", ["cuda", "no NVIDIA GPU"]),
         ("--device=nvidia", ["cuda", "no NVIDIA GPU"]),
-        ("--device=metax", ["metax", "MetaX"]),
+        ("--device=metax", ["metax", "MACA was not found", "MACA_PATH"]),
         ("--max-model-len=16", [r"prompt has \d+ tokens", "max_model_len is 16"]),
         ("--model=./nowhere", ["nowhere", "does not exist"]),
     ],

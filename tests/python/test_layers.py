@@ -32,7 +32,7 @@ def includes():
 def is_allowed(file, header):
     layer, target = file.parts[0], header.parts[0]
     if target == "providers":
-        return header.parts[:2] == file.parts[:2]
+        return header.parts[:2] == file.parts[:2] or (file.parts[1], header.name) == ("flash_attn", "bridge.h")
     if target in MAY_INCLUDE:
         is_selection = header.name in {"provider.h", "registry.h"}
         return (target == layer or target in MAY_INCLUDE[layer]) and not (layer == "models" and is_selection)

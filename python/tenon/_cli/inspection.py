@@ -51,7 +51,7 @@ def explain(
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     selection: SelectionFile = None,
     plugins: Plugins = None,
-    block_size: Annotated[int, typer.Option(help="Tokens in a page of the KV cache.")] = 16,
+    block_size: Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Refuse to fall back to the reference.")] = False,
     deterministic: Annotated[bool, typer.Option("--deterministic", help="Use only batch-invariant kernels.")] = False,
     as_json: AsJson = False,

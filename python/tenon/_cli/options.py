@@ -64,7 +64,7 @@ class EngineFlags:
     ] = None
     max_num_seqs: Annotated[int, _engine("Most sequences in a step.", "--max-num-seqs", "--max-batch-size")] = 256
     max_num_batched_tokens: Annotated[int | None, _engine("Most tokens in a step.")] = None
-    block_size: Annotated[int, _engine("Tokens in a page of the KV cache; a multiple of 16.")] = 16
+    block_size: Annotated[int | None, _engine("Tokens in a page of the KV cache; a multiple of 16.")] = None
     num_kv_blocks: Annotated[int | None, _engine("Pages in the KV cache.", "--num-kv-blocks", "--num-blocks")] = None
     gpu_memory_utilization: Annotated[float, _engine("Share of the GPU's memory to use.")] = 0.9
     enable_prefix_caching: Annotated[

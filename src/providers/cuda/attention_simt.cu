@@ -1,92 +1,177 @@
 #include "providers/cuda/attention.cuh"
 
+// A block takes one query head. Its threads form teams of 16, whose lanes share out a head's elements. Each team walks
+// every 16th key with an online softmax of its own, four keys at a time, and the block merges them at the end. A row's
+// bits therefore depend on nothing but its keys, unless those are split over blocks.
 namespace tenon::cuda {
 namespace {
 
-// For float32, and for whatever the tensor cores decline. A block takes one query head and walks the keys in tiles
-// with an online softmax: first a thread scores one key, then it sums one or two elements of the values.
-constexpr int kThreads = 128;
-constexpr int kElementsPerThread = ops::kMaxHeadDim / kThreads;
+constexpr int kThreads = 256;
+constexpr int kTeamLanes = 16;
+constexpr int kTeams = kThreads / kTeamLanes;
+constexpr int kKeysInFlight = kKeyTile / kTeams;
+static_assert(kThreads >= ops::kMaxHeadDim, "a thread merges one element");
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) attention_simt_kernel(const Problem p) {
-  __shared__ float query[ops::kMaxHeadDim];
-  __shared__ float weights[kThreads];
-  __shared__ const T* value_rows[kThreads];
-  await_earlier_kernels();
-  const auto thread = static_cast<int>(threadIdx.x);
-  const auto token = static_cast<int>(blockIdx.x);
-  const auto head = static_cast<int>(blockIdx.y);
-  const auto index = static_cast<int>(blockIdx.z);
-  const Problem::Sequence sequence = p.sequence(index);
-  if (token >= sequence.num_queries) return;
-  const int query_row = sequence.first_query + token;
-  for (int d = thread; d < p.head_dim; d += kThreads)
-    query[d] = static_cast<float>(p.q.at<T>(index, query_row, head)[d]);
+/// One team's running attention, for heads of at most kDim.
+template <class P, int kDim>
+class Team {
+ public:
+  using T = typename P::Element;
 
-  const int position = sequence.position(token);
-  const Problem::Keys keys = p.visible_keys(sequence, token);
-  float largest = -INFINITY;
-  float total = 0;
-  float sums[kElementsPerThread] = {};
-  for (int tile = keys.first; tile < keys.end; tile += kThreads) {
+  __device__ Team(const Problem& problem, const Problem::Sequence& sequence, int token)
+      : p_(problem), s_(sequence), position_(sequence.position(token)) {
+    load(query_, p_.q.at<T>(blockIdx.z, s_.first_query + token, blockIdx.y), true);
+  }
+
+  __device__ void attend(int tile, int end) {
+    const int first = tile + static_cast<int>(threadIdx.x) / kTeamLanes;
+    const int kv_head = static_cast<int>(blockIdx.y) / p_.group_size();
+    Share keys[kKeysInFlight];
+    Share values[kKeysInFlight];
+#pragma unroll
+    for (int i = 0; i < kKeysInFlight; ++i) {
+      const int key = first + i * kTeams;
+      const Problem::Place place = p_.locate(blockIdx.z, s_.first_key + min(key, end - 1));
+      load(keys[i], p_.k.at<T>(place.block, place.row, kv_head), key < end);
+      load(values[i], p_.v.at<T>(place.block, place.row, kv_head), key < end);
+    }
+    const float previous = largest_;
+    float scores[kKeysInFlight];
+#pragma unroll
+    for (int i = 0; i < kKeysInFlight; ++i) {
+      const int key = first + i * kTeams;
+      float dot = 0;
+#pragma unroll
+      for (int e = 0; e < kElements; ++e) dot = fmaf(element(query_, e), element(keys[i], e), dot);
+      const float score = warp_reduce<kTeamLanes>(dot, Sum()) * p_.scale;
+      scores[i] = key < end ? adjust_score(p_, score, p_.slope(blockIdx.z, blockIdx.y), position_ - key) : -INFINITY;
+      largest_ = fmaxf(largest_, scores[i]);
+    }
+    const float factor = expf(previous - shift_for(largest_));
+    total_ *= factor;
+#pragma unroll
+    for (float& sum : sums_) sum *= factor;
+#pragma unroll
+    for (int i = 0; i < kKeysInFlight; ++i) {
+      const float weight = expf(scores[i] - shift_for(largest_));
+      total_ += weight;
+#pragma unroll
+      for (int e = 0; e < kElements; ++e) sums_[e] = fmaf(round_to<T>(weight), element(values[i], e), sums_[e]);
+    }
+  }
+
+  /// Over all teams, for element threadIdx.x of the head.
+  __device__ Softmax merged() const {
+    __shared__ float sums[kTeams][kDim];
+    __shared__ float largest[kTeams];
+    __shared__ float totals[kTeams];
+    const unsigned team = threadIdx.x / kTeamLanes;
+#pragma unroll
+    for (int e = 0; e < kElements; ++e) sums[team][start_of(e / P::kSize) + e % P::kSize] = sums_[e];
+    if (threadIdx.x % kTeamLanes == 0) {
+      largest[team] = largest_;
+      totals[team] = total_;
+    }
     __syncthreads();
-    float score = -INFINITY;
-    if (tile + thread < keys.end) {
-      const auto [block, row] = p.locate(index, sequence.first_key + tile + thread);
-      const T* key = p.k.at<T>(block, row, head / p.group_size());
-      value_rows[thread] = p.v.at<T>(block, row, head / p.group_size());
-      score = 0;
-      for (int d = 0; d < p.head_dim; ++d) score = fmaf(query[d], static_cast<float>(key[d]), score);
-      score = adjust_score(p, score * p.scale, p.slope(index, head), position - tile - thread);
-    }
-    const float previous = largest;
-    largest = fmaxf(largest, block_reduce(score, Max()));
-    const float factor = expf(previous - shift_for(largest));
-    const float weight = expf(score - shift_for(largest));
-    weights[thread] = round_to<T>(weight);
-    total = fmaf(total, factor, block_reduce(weight, Sum()));
+    Softmax all;
+    for (int i = 0; i < kTeams && threadIdx.x < kDim; ++i)
+      all.merge({largest[i], totals[i], sums[i][threadIdx.x]}, kLog2E);
+    return all;
+  }
 
-    const int count = min(kThreads, keys.end - tile);
+ private:
+  static constexpr int kElements = kDim / kTeamLanes;
+  using Share = P[kElements / P::kSize];
+
+  __device__ static int start_of(int pack) {
+    return (pack * kTeamLanes + static_cast<int>(threadIdx.x) % kTeamLanes) * P::kSize;
+  }
+
+  __device__ static float element(const Share& share, int e) { return share[e / P::kSize][e % P::kSize]; }
+
+  /// What is absent becomes zeros, because 0 * NaN would be NaN.
+  __device__ void load(Share& share, const T* head, bool present) const {
 #pragma unroll
-    for (int e = 0; e < kElementsPerThread; ++e) {
-      const int d = thread + e * kThreads;
-      if (d >= p.head_dim) break;
-      sums[e] *= factor;
-#pragma unroll 8
-      for (int j = 0; j < count; ++j) sums[e] = fmaf(weights[j], static_cast<float>(value_rows[j][d]), sums[e]);
+    for (int pack = 0; pack < kElements / P::kSize; ++pack) {
+      share[pack] = present && start_of(pack) < p_.head_dim ? P::load(head + start_of(pack)) : P{};
     }
   }
 
-#pragma unroll
-  for (int e = 0; e < kElementsPerThread; ++e) {
-    const int d = thread + e * kThreads;
-    if (d < p.head_dim) p.out.at<T>(index, query_row, head)[d] = static_cast<T>(total == 0 ? 0 : sums[e] / total);
-  }
-  if (p.lse != nullptr && thread == 0)
-    *p.lse_at(index, query_row, head) = total == 0 ? INFINITY : largest + logf(total);
+  const Problem& p_;
+  Problem::Sequence s_;
+  int position_;
+  Share query_;
+  float largest_ = -INFINITY;
+  float total_ = 0;
+  float sums_[kElements] = {};
+};
+
+template <class P, int kDim, class T = typename P::Element>
+__global__ void __launch_bounds__(kThreads) attention_simt_kernel(const Problem p, const Partials partials) {
+  await_earlier_kernels();
+  const auto token = static_cast<int>(blockIdx.x) / partials.splits;
+  const auto split = static_cast<int>(blockIdx.x) % partials.splits;
+  const Problem::Sequence sequence = p.sequence(blockIdx.z);
+  if (token >= sequence.num_queries) return;
+  const Problem::Keys keys = p.visible_keys(sequence, token);
+  const int keys_per_split = round_up(ceil_div(max(keys.end - keys.first, 0), partials.splits), kKeyTile);
+  const int first = keys.first + split * keys_per_split;
+  const int end = min(keys.end, first + keys_per_split);
+
+  Team<P, kDim> team(p, sequence, token);
+  for (int tile = first; tile < end; tile += kKeyTile) team.attend(tile, end);
+  const Softmax result = team.merged();
+  const auto d = static_cast<int>(threadIdx.x);
+  if (d >= p.head_dim) return;
+  if (partials.splits == 1) return result.write<T>(p, sequence.first_query + token, d, kLog2E);
+  float* partial = partials.at(p, blockIdx.z, token, blockIdx.y, split);
+  partial[d] = result.sum;
+  if (d != 0) return;
+  partial[p.head_dim] = result.largest;
+  partial[p.head_dim + 1] = result.total;
 }
 
 template <class Op>
-struct SimtAttention : Kernel<Op> {
+class SimtAttention : public Kernel<Op> {
+ public:
   static constexpr std::string_view kName = "attention_simt_kernel";
 
   static Refusal supports(const Op& args) { return fits_grid(args.problem()); }
 
-  static void run(const Op& args, const Launch& launch) {
-    const Problem problem = args.problem();
-    const dim3 blocks(problem.max_queries, problem.num_heads, problem.batch);
-    visit_float_type(problem.dtype, [&](auto element) {
-      launch_kernel(attention_simt_kernel<decltype(element)>, {blocks, kThreads}, launch, problem);
-    });
+  explicit SimtAttention(const Op& args, int splits = 1) : splits_(splits) {
+    this->workspace_bytes = Partials::bytes(args.q, splits);
   }
+
+  void run(const Op& args, const Launch& launch) const {
+    constexpr int kUsualHeadDim = 128;
+    const Problem problem = args.problem();
+    const Partials partials{reinterpret_cast<float*>(launch.workspace), splits_, kLog2E};
+    const dim3 blocks(problem.max_queries * splits_, problem.num_heads, problem.batch);
+    visit_float_type(problem.dtype, [&](auto element) {
+      using T = decltype(element);
+      auto kernel = attention_simt_kernel<Pack<T, 1>, ops::kMaxHeadDim>;
+      if (has_wide_heads(args)) {
+        kernel = problem.head_dim <= kUsualHeadDim ? attention_simt_kernel<WidePack<T>, kUsualHeadDim>
+                                                   : attention_simt_kernel<WidePack<T>, ops::kMaxHeadDim>;
+      }
+      launch_kernel(kernel, {blocks, kThreads}, launch, problem, partials);
+    });
+    merge_splits(problem, partials, launch);
+  }
+
+ private:
+  int splits_;
+};
+
+struct SimtSplitting {
+  static constexpr std::string_view kName = "attention_simt_kernel+attention_merge_kernel";
+  // A short context is over before a second kernel would start.
+  static constexpr int kLeastKeys = 4 * kKeyTile;
+  static int64_t blocks_for(const Problem& p) { return int64_t{p.max_queries} * p.num_heads * p.batch; }
 };
 
 }  // namespace
 
-void add_attention_simt(Registry& registry) {
-  registry.add_native<SimtAttention<ops::FlashAttnVarlenFunc>, AfterAppend<SimtAttention<ops::FlashAttnWithKvcache>>>(
-      kDevice);
-}
+void add_attention_simt(Registry& registry) { add_attention<SimtAttention, SimtSplitting>(registry); }
 
 }  // namespace tenon::cuda

@@ -7,8 +7,8 @@
 namespace tenon::cuda {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kTileRows = 8;
 
 /// A place in the sorted order.

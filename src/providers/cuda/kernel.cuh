@@ -1,21 +1,17 @@
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "providers/cuda/device.h"
 #include "providers/cuda/providers.h"
 
 // What every kernel is written with: element types, wide loads, reductions and the launch.
+// A block is whole warps, of at most kMaxBlockThreads, and a warp has kWarpSize lanes. Both depend on the vendor.
 namespace tenon::cuda {
 
-constexpr int kWarpSize = 32;
-constexpr unsigned kAllLanes = 0xFFFFFFFF;
 constexpr int kWideBytes = 16;  // The widest single load.
 
 template <class Visitor>
 void visit_half_type(DType dtype, const Visitor& visitor) {
-  dtype == DType::kBFloat16 ? visitor(__nv_bfloat16()) : visitor(__half());
+  dtype == DType::kBFloat16 ? visitor(GPU_BFLOAT16()) : visitor(__half());
 }
 
 /// Calls `visitor` with a value of the device's type for a float dtype.
@@ -93,12 +89,12 @@ struct Max {
   }
 };
 
-/// Every lane of each group of `kLanes` gets the group's result.
+/// Every lane of each group of `kLanes` gets the group's result. The whole warp must call it.
 template <int kLanes = kWarpSize, class V, class Combine>
 __device__ V warp_reduce(V value, Combine combine) {
 #pragma unroll
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance, kWarpSize));
   }
   return value;
 }
@@ -106,7 +102,7 @@ __device__ V warp_reduce(V value, Combine combine) {
 /// Every thread of the block gets the result. Warps are combined in order.
 template <class V, class Combine>
 __device__ V block_reduce(V value, Combine combine) {
-  __shared__ V of_warp[kWarpSize];
+  __shared__ V of_warp[kMaxBlockThreads / kWarpSize];
   value = warp_reduce(value, combine);
   __syncthreads();  // An earlier reduction may still be reading.
   if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
@@ -121,9 +117,8 @@ __device__ inline int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockD
 /// With dependent launch, a kernel starts while those before it still run. Every thread must call this before it
 /// touches anything but immutable tensors. It also lets the next kernel start.
 __device__ inline void await_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+#if defined(GPU_AWAIT_EARLIER_KERNELS)
+  GPU_AWAIT_EARLIER_KERNELS();
 #endif
 }
 
@@ -138,16 +133,14 @@ struct Grid {
   }
 };
 
-template <class... Parameters, class... Arguments>
+template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const Launch& launch,
-                   const Arguments&... arguments) {
+                   std::decay_t<Parameters>... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads), grid.shared_bytes,
-                                  stream_of(launch), &early_start,       traits().has_dependent_launch ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  void* addresses[] = {static_cast<void*>(&arguments)...};
+  check(start_kernel(kernel, grid.blocks, dim3(grid.threads), addresses, grid.shared_bytes, stream_of(launch),
+                     traits().has_dependent_launch),
+        "launching a kernel");
 }
 
 /// The most blocks in a grid's second and third dimensions.

@@ -4,15 +4,17 @@
 namespace tenon::cuda {
 namespace {
 
-// For float32, and for whatever the other products decline. A warp takes one column for a few rows, and its lanes
-// share out the depth, so the order of a sum does not depend on the number of rows.
+// A warp takes one column for a few rows, and its lanes share out the depth, so the order of a sum does not depend on
+// the number of rows. One row alone leaves registers for more loads in flight, which is what decode is bound by.
 constexpr int kWarps = 4;
-constexpr int kTileRows = 8;
+constexpr int kMostTileRows = 8;
 
-template <class P, class T = typename P::Element>
+template <class P, int kTileRows, class T = typename P::Element>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     linear_simt_kernel(Rows<T> out, Rows<T> input, Rows<T> weight, const T* bias, int64_t rows, int columns,
                        int depth) {
+  constexpr int kLoadsInFlight = kTileRows == 1 ? 8 : 2;
+  constexpr int kStep = kWarpSize * P::kSize;
   await_earlier_kernels();
   const auto column = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarpSize);
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
@@ -24,15 +26,19 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     float sums[kTileRows] = {};
 #pragma unroll
     for (int r = 0; r < kTileRows; ++r) inputs[r] = first_row + r < rows ? input[first_row + r] : nullptr;
-#pragma unroll 4
-    for (int k = lane * P::kSize; k < depth; k += kWarpSize * P::kSize) {
-      const P w = P::load(weights + k);
+    for (int k = lane * P::kSize; k < depth; k += kLoadsInFlight * kStep) {
+      P w[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) w[i] = k + i * kStep < depth ? P::load(weights + k + i * kStep) : P{};
 #pragma unroll
       for (int r = 0; r < kTileRows; ++r) {
         if (first_row + r >= rows) break;
-        const P x = P::load(inputs[r] + k);
 #pragma unroll
-        for (int j = 0; j < P::kSize; ++j) sums[r] = fmaf(x[j], w[j], sums[r]);
+        for (int i = 0; i < kLoadsInFlight; ++i) {
+          const P x = k + i * kStep < depth ? P::load(inputs[r] + k + i * kStep) : P{};
+#pragma unroll
+          for (int j = 0; j < P::kSize; ++j) sums[r] = fmaf(x[j], w[i][j], sums[r]);
+        }
       }
     }
 #pragma unroll
@@ -51,11 +57,12 @@ struct SimtLinear : Kernel<ops::Linear> {
 
   static void run(const Op& args, const Launch& launch) {
     const int64_t rows = args.input.num_rows();
-    const dim3 blocks(ceil_div(args.weight.shape[0], kWarps), std::min(ceil_div(rows, kTileRows), kMaxGridHeight));
+    const dim3 blocks(ceil_div(args.weight.shape[0], kWarps), std::min(ceil_div(rows, kMostTileRows), kMaxGridHeight));
     visit_pack(args.out.dtype, have_wide_rows(args.input, args.weight), [&](auto pack) {
       using P = decltype(pack);
       using T = typename P::Element;
-      launch_kernel(linear_simt_kernel<P>, {blocks, kWarps * kWarpSize}, launch, Rows<T>(args.out), Rows<T>(args.input),
+      const auto kernel = rows == 1 ? linear_simt_kernel<P, 1> : linear_simt_kernel<P, kMostTileRows>;
+      launch_kernel(kernel, {blocks, kWarps * kWarpSize}, launch, Rows<T>(args.out), Rows<T>(args.input),
                     Rows<T>(args.weight), args.bias.data<T>(), rows, static_cast<int>(args.weight.shape[0]),
                     static_cast<int>(args.weight.shape[1]));
     });

@@ -1,15 +1,15 @@
-#include "core/kernel_tier.h"
 #include "providers/cuda/device.h"
 #include "providers/cuda/providers.h"
 
 void tenon_register(tenon::Registry& registry) {
   using namespace tenon::cuda;
-  const bool tensor_cores = traits().has_tensor_cores && tenon::kernel_tier() != tenon::KernelTier::kPortable;
-  registry.add(cuda_device());
+  const bool tensor_cores = traits().has_tensor_cores;
+  registry.add(gpu_device());
   // The first kernel that supports a call runs it, so the general ones come last.
-  add_gemm_cublaslt(registry);
-  add_linear_cublaslt(registry);
-  if (tensor_cores) {
+  if (!tensor_cores) {
+    add_blas_classic(registry);
+  } else if constexpr (kIsNvidia) {
+    add_blas_lt(registry);
     add_linear_mma(registry);
     add_attention_mma(registry);
   }

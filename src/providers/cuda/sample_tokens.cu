@@ -9,7 +9,7 @@ namespace {
 using ops::Standing;
 using ops::TokenRace;
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = kMaxBlockThreads;
 
 struct Adjustments {
   Elements<int32_t> starts;

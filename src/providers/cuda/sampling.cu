@@ -6,7 +6,7 @@
 namespace tenon::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = kMaxBlockThreads;
 
 template <class P, class T = typename P::Element>
 __global__ void __launch_bounds__(kThreads)

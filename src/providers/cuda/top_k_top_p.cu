@@ -9,7 +9,7 @@ using ops::Measure;
 using ops::TokenSearch;
 using Total = unsigned long long;  // NOLINT(*-runtime-int): the type that CUDA's atomics and shuffles take.
 
-constexpr int kThreads = 512;
+constexpr int kThreads = std::min(512, kMaxBlockThreads);
 // Few enough that a thread sums in registers. Most tokens share their first digits, so atomics would all collide.
 constexpr int kDigitBits = 4;
 constexpr int kDigits = 1 << kDigitBits;

@@ -1,5 +1,5 @@
 #include "providers/cuda/attention.cuh"
-#include "providers/cuda/mma.cuh"
+#include "providers/cuda/nvidia/mma.cuh"
 
 // Attention on tensor cores, for prefill and decode. A row is a query token and one head of a KV head's group, so
 // keys and values are read once for the whole group. A block takes 64 rows, 16 to a warp, and walks the keys in tiles
@@ -14,31 +14,15 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWarpRows = 16;
 constexpr int kBlockRows = kWarps * kWarpRows;
-constexpr int kKeyTile = 64;
 constexpr int kPageMultiple = 16;
 constexpr int kMostHeadDim = 128;
 constexpr int kChunk = 8;  // Elements in one copy.
-constexpr float kLog2E = 1.4426950408889634F;
 
 /// The padding keeps the rows that ldmatrix reads together in different banks.
 template <class T, int kDim>
 struct Tile {
   T keys[kKeyTile][kDim + kChunk];
   T values[kKeyTile][kDim + kChunk];
-};
-
-/// Where splits leave their unnormalised results: for each [sequence, query, head, split], head_dim sums, the largest
-/// score (in base 2) and the total of the weights.
-struct Partials {
-  static constexpr int kStatistics = 2;
-
-  __device__ float* at(const Problem& p, int index, int token, int head, int split) const {
-    const int64_t row = (int64_t{index} * p.max_queries + token) * p.num_heads + head;
-    return data + (row * splits + split) * (p.head_dim + kStatistics);
-  }
-
-  float* data;
-  int splits;
 };
 
 __device__ float fast_exp2(float x) {
@@ -268,49 +252,17 @@ __global__ void __launch_bounds__(kThreads, 2)
   warp.finish(partials, split);
 }
 
-/// A block merges the splits of one query head, a thread for each element.
-template <class T>
-__global__ void __launch_bounds__(kMostHeadDim) attention_merge_kernel(const Problem p, const Partials partials) {
-  await_earlier_kernels();
-  const auto d = static_cast<int>(threadIdx.x);
-  if (d >= p.head_dim) return;
-  float largest = -INFINITY;
-  float total = 0;
-  float sum = 0;
-#pragma unroll 8
-  for (int split = 0; split < partials.splits; ++split) {
-    const float* partial = partials.at(p, blockIdx.z, blockIdx.x, blockIdx.y, split);
-    const float2 statistics = *reinterpret_cast<const float2*>(partial + p.head_dim);
-    const float previous = largest;
-    largest = fmaxf(largest, statistics.x);
-    const float old_factor = fast_exp2(previous - shift_for(largest));
-    const float new_factor = fast_exp2(statistics.x - shift_for(largest));
-    total = fmaf(total, old_factor, statistics.y * new_factor);
-    sum = fmaf(sum, old_factor, partial[d] * new_factor);
-  }
-  p.out.at<T>(blockIdx.z, blockIdx.x, blockIdx.y)[d] = static_cast<T>(total == 0 ? 0 : sum / total);
-  if (p.lse != nullptr && d == 0) {
-    *p.lse_at(blockIdx.z, blockIdx.x, blockIdx.y) = total == 0 ? INFINITY : largest / kLog2E + logf(total);
-  }
-}
-
 int row_blocks(const Problem& problem) { return ceil_div(problem.max_queries * problem.group_size(), kBlockRows); }
 
-/// Calls `visitor(kernel, merge kernel, shared bytes)` with the instances that suit the problem.
+/// Calls `visitor(kernel, shared bytes)` with the instance that suits the problem.
 template <class Visitor>
-void visit_kernels(const Problem& problem, const Visitor& visitor) {
+void visit_kernel(const Problem& problem, const Visitor& visitor) {
   visit_half_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    if (problem.head_dim <= 64)
-      return visitor(attention_mma_kernel<T, 64>, attention_merge_kernel<T>, 2 * sizeof(Tile<T, 64>));
-    visitor(attention_mma_kernel<T, kMostHeadDim>, attention_merge_kernel<T>, 2 * sizeof(Tile<T, kMostHeadDim>));
+    if (problem.head_dim <= 64) return visitor(attention_mma_kernel<T, 64>, 2 * sizeof(Tile<T, 64>));
+    visitor(attention_mma_kernel<T, kMostHeadDim>, 2 * sizeof(Tile<T, kMostHeadDim>));
   });
 }
-
-const Tensor& keys_of(const ops::FlashAttnVarlenFunc& args) { return args.k; }
-const Tensor& keys_of(const ops::FlashAttnWithKvcache& args) { return args.k_cache; }
-const Tensor& values_of(const ops::FlashAttnVarlenFunc& args) { return args.v; }
-const Tensor& values_of(const ops::FlashAttnWithKvcache& args) { return args.v_cache; }
 
 template <class Op>
 class MmaAttention : public Kernel<Op> {
@@ -322,62 +274,40 @@ class MmaAttention : public Kernel<Op> {
     if (problem.dtype == DType::kFloat32) return "is for float16 and bfloat16";
     if (problem.head_dim > kMostHeadDim) return text("needs heads of at most {}", kMostHeadDim);
     if (args.block_table && problem.page_size % kPageMultiple != 0) return "needs pages that are a multiple of 16";
-    if (!have_wide_rows(args.q, keys_of(args), values_of(args), args.out)) return "needs heads aligned to 16 bytes";
+    if (!has_wide_heads(args)) return "needs heads aligned to 16 bytes";
     return fits_grid(problem);
   }
 
   explicit MmaAttention(const Op& args, int splits = 1) : splits_(splits) {
-    const Problem problem = args.problem();
-    visit_kernels(problem, [](auto kernel, auto /*merge*/, size_t bytes) {
+    visit_kernel(args.problem(), [](auto kernel, size_t bytes) {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
             "reserving shared memory");
     });
-    const int64_t floats = args.q.num_rows() * splits * (problem.head_dim + Partials::kStatistics);
-    this->workspace_bytes = splits > 1 ? floats * size_of(DType::kFloat32) : 0;
+    this->workspace_bytes = Partials::bytes(args.q, splits);
   }
 
   void run(const Op& args, const Launch& launch) const {
     const Problem problem = args.problem();
-    const Partials partials{reinterpret_cast<float*>(launch.workspace), splits_};
-    visit_kernels(problem, [&](auto kernel, auto merge, size_t bytes) {
+    const Partials partials{reinterpret_cast<float*>(launch.workspace), splits_, /*to_base2=*/1};
+    visit_kernel(problem, [&](auto kernel, size_t bytes) {
       const dim3 blocks(row_blocks(problem) * splits_, problem.num_kv_heads, problem.batch);
       launch_kernel(kernel, {blocks, kThreads, bytes}, launch, problem, partials);
-      const dim3 heads(problem.max_queries, problem.num_heads, problem.batch);
-      if (splits_ > 1) launch_kernel(merge, {heads, kMostHeadDim}, launch, problem, partials);
     });
+    merge_splits(problem, partials, launch);
   }
 
  private:
   int splits_;
 };
 
-class SplitMmaAttention : public MmaAttention<ops::FlashAttnWithKvcache> {
- public:
+struct MmaSplitting {
   static constexpr std::string_view kName = "attention_mma_kernel+attention_merge_kernel";
-  static constexpr bool kBatchInvariant = false;
-
-  static Refusal supports(const Op& args) {
-    return choose_splits(args) > 1 ? MmaAttention::supports(args) : "has nothing to gain from splitting";
-  }
-
-  explicit SplitMmaAttention(const Op& args) : MmaAttention(args, choose_splits(args)) {}
-
- private:
-  static int choose_splits(const Op& args) {
-    constexpr int kBlocksPerMultiprocessor = 2;
-    const Problem problem = args.problem();
-    const int64_t blocks = std::max<int64_t>(int64_t{row_blocks(problem)} * problem.num_kv_heads * problem.batch, 1);
-    const int64_t wanted =
-        args.num_splits > 0 ? args.num_splits : kBlocksPerMultiprocessor * traits().multiprocessors / blocks;
-    return static_cast<int>(std::min<int64_t>(wanted, ceil_div(problem.max_keys, kKeyTile)));
-  }
+  static constexpr int kLeastKeys = kKeyTile;
+  static int64_t blocks_for(const Problem& p) { return int64_t{row_blocks(p)} * p.num_kv_heads * p.batch; }
 };
 
 }  // namespace
 
-void add_attention_mma(Registry& registry) {
-  registry.add_native<MmaAttention<ops::FlashAttnVarlenFunc>, AfterAppend<SplitMmaAttention>,
-                      AfterAppend<MmaAttention<ops::FlashAttnWithKvcache>>>(kDevice);
-}
+void add_attention_mma(Registry& registry) { add_attention<MmaAttention, MmaSplitting>(registry); }
 
 }  // namespace tenon::cuda

@@ -1,6 +1,6 @@
 #include "ops/fused/add_norm_linear.h"
-#include "providers/cuda/mma.cuh"
 #include "providers/cuda/norm.cuh"
+#include "providers/cuda/nvidia/mma.cuh"
 
 // Products of few rows, which are bound by reading the weights. A block takes 8 or 16 columns, and its 8 warps share
 // out the depth in turns of 32, so a sum has one order and one instruction for any number of rows.

@@ -1,0 +1,43 @@
+# MetaX's SDK, MACA. Only kernels go through its compiler; the rest of the module is ordinary C++.
+set(TENON_METAX AUTO CACHE STRING "Build the MetaX module: ON, OFF, or AUTO for when MACA is found")
+set(TENON_METAX_FLAGS "" CACHE STRING "More flags for mxcc, such as -offload-arch=xcore1000")
+set(maca /opt/maca)
+if(NOT "$ENV{MACA_PATH}" STREQUAL "")
+  set(maca $ENV{MACA_PATH})
+endif()
+set(MACA_PATH ${maca} CACHE PATH "The folder of MetaX's SDK")
+set(mxcc ${MACA_PATH}/mxgpu_llvm/bin/mxcc)
+
+if(TENON_METAX AND EXISTS ${mxcc})
+  set(TENON_HAS_METAX ON)
+elseif(TENON_METAX AND NOT TENON_METAX STREQUAL "AUTO")
+  unset(MACA_PATH CACHE)
+  message(FATAL_ERROR "MACA was not found: there is no ${mxcc}. Set MACA_PATH to the folder of MetaX's SDK.")
+endif()
+
+function(tenon_add_metax_module)
+  set(host_sources ${ARGN})
+  set(kernel_sources ${ARGN})
+  list(FILTER host_sources EXCLUDE REGEX "[.]cu$")
+  list(FILTER kernel_sources INCLUDE REGEX "[.]cu$")
+  tenon_add_module(metax ${host_sources})
+  target_compile_definitions(tenon_metax PRIVATE TENON_METAX)
+  target_include_directories(tenon_metax SYSTEM PRIVATE ${MACA_PATH}/include)
+  target_link_directories(tenon_metax PRIVATE ${MACA_PATH}/lib)
+  target_link_libraries(tenon_metax PRIVATE mcruntime mcblas)
+  set_property(TARGET tenon_metax APPEND PROPERTY INSTALL_RPATH ${MACA_PATH}/lib)
+  configure_file(${PROJECT_SOURCE_DIR}/src/providers/cuda/metax.ops.json ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/metax.ops.json
+    COPYONLY)
+  install(FILES ${PROJECT_SOURCE_DIR}/src/providers/cuda/metax.ops.json DESTINATION ${CMAKE_INSTALL_LIBDIR})
+
+  set(folders "$<FILTER:$<TARGET_PROPERTY:tenon_metax,INCLUDE_DIRECTORIES>,EXCLUDE,^/usr/include$>")
+  separate_arguments(more_flags UNIX_COMMAND "${TENON_METAX_FLAGS}")
+  foreach(source ${kernel_sources})
+    cmake_path(GET source STEM name)
+    set(object ${CMAKE_CURRENT_BINARY_DIR}/metax_${name}.o)
+    add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d COMMAND_EXPAND_LISTS VERBATIM
+      COMMAND ${mxcc} -x maca -std=c++17 -O3 -fPIC -ffp-contract=off -DTENON_METAX
+        "-I$<JOIN:${folders},;-I>" -include mcr/mc_runtime.h ${more_flags} -MD -MF ${object}.d -c ${source} -o ${object})
+    target_sources(tenon_metax PRIVATE ${object})
+  endforeach()
+endfunction()

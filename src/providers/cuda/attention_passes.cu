@@ -1,0 +1,46 @@
+#include "providers/cuda/attention.cuh"
+
+// The passes before and after an attention kernel.
+namespace tenon::cuda {
+namespace {
+
+/// A warp moves one head.
+template <class T>
+__global__ void cache_append_kernel(const ops::CacheAppend work) {
+  await_earlier_kernels();
+  const int64_t head = thread_in_grid() / kWarpSize;
+  if (head < work.num_heads()) work.move_head<T>(head, static_cast<int>(threadIdx.x % kWarpSize), kWarpSize);
+}
+
+/// A block merges the splits of one query head, a thread for each element.
+template <class T>
+__global__ void __launch_bounds__(ops::kMaxHeadDim) attention_merge_kernel(const Problem p, const Partials partials) {
+  await_earlier_kernels();
+  const auto d = static_cast<int>(threadIdx.x);
+  if (d >= p.head_dim) return;
+  Softmax all;
+#pragma unroll 8
+  for (int split = 0; split < partials.splits; ++split) {
+    const float* partial = partials.at(p, blockIdx.z, blockIdx.x, blockIdx.y, split);
+    all.merge({partial[p.head_dim], partial[p.head_dim + 1], partial[d]}, partials.to_base2);
+  }
+  all.write<T>(p, blockIdx.x, d, partials.to_base2);
+}
+
+}  // namespace
+
+void merge_splits(const Problem& problem, const Partials& partials, const Launch& launch) {
+  if (partials.splits == 1) return;
+  const Grid grid{dim3(problem.max_queries, problem.num_heads, problem.batch), round_up(problem.head_dim, kWarpSize)};
+  visit_float_type(problem.dtype, [&](auto element) {
+    launch_kernel(attention_merge_kernel<decltype(element)>, grid, launch, problem, partials);
+  });
+}
+
+void append_to_cache(const ops::CacheAppend& work, const Launch& launch) {
+  visit_float_type(work.problem.dtype, [&](auto element) {
+    launch_kernel(cache_append_kernel<decltype(element)>, Grid::covering(work.num_heads() * kWarpSize), launch, work);
+  });
+}
+
+}  // namespace tenon::cuda

@@ -1,0 +1,127 @@
+"""Models on FlashAttention, cuDNN and the portable tier, and what is said where those cannot be had."""
+
+import importlib.util
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support import ROOT, assert_right_in_half, generate, open_llm, random_prompts, run_cli
+from tenon import _modules
+
+ATTENTION = ("flash_attn_varlen_func", "flash_attn_with_kvcache")
+METAX_SELECTION = json.loads((ROOT / "src/providers/cuda/metax.ops.json").read_text())
+BRING_UP = runpy.run_path(ROOT / "scripts/bring-up")
+HAS_FLASH_ATTN = importlib.util.find_spec("flash_attn_2_cuda") is not None
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+needs_flash_attn = pytest.mark.skipif(not HAS_FLASH_ATTN, reason="no flash-attn")
+linked_providers = pytest.mark.parametrize("library", [pytest.param("flash_attn", marks=needs_flash_attn), "cudnn"])
+
+
+def attention_on(provider):
+    return {op: {"implementations": [provider]} for op in ATTENTION}
+
+
+def conform(*arguments, **environment):
+    command = [sys.executable, "-m", "tenon", "conform", "--device=cuda", "--json", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout)["providers"]
+
+
+@needs_gpu
+@linked_providers
+def test_a_library_passes_the_sweep_on_cuda(library):
+    # FlashAttention is often built for few sizes, since all of them take hours.
+    sizes = ["--dtype=bfloat16", "--size=128"] if library == "flash_attn" else []
+    tallies = conform("--provider", library, *sizes)
+    print(tallies)
+    assert [tally["op"] for tally in tallies if tally["passed"] >= 6] == list(ATTENTION)
+
+
+@needs_gpu
+@linked_providers
+def test_a_model_on_a_library_is_right_and_traced_on_cuda(library, checkpoint, tmp_path):
+    trace = tmp_path / "trace.json"
+    llm = open_llm(checkpoint, "cuda", dtype="bfloat16", ops=METAX_SELECTION | attention_on(library), trace=trace)
+    results = generate(llm, random_prompts(*range(130, 330, 25)), 64)
+    assert_right_in_half(checkpoint, "cuda", "bfloat16", results)
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert {event["args"]["provider"] for event in events if event["name"] in ATTENTION} == {library}
+    if library == "flash_attn":
+        BRING_UP["check_trace"](events)
+
+
+@needs_gpu
+def test_a_model_on_the_portable_tier_is_right_on_cuda():
+    tests = [ROOT / "tests/python/test_right_answers.py", "-k", "cuda and (deterministic or half_types and qwen3-)"]
+    command = [sys.executable, "-m", "pytest", "-q", *tests]
+    subprocess.run(command, check=True, env=os.environ | {"TENON_KERNELS": "portable"})
+
+
+LARGE_PAGES = """
+#include "tenon/plugin.h"
+static const char* run(const TenonCall* call) { return "it is never chosen"; }
+static const TenonProvider provider = {
+    .op = "flash_attn_with_kvcache", .device = "cpu", .name = "large_pages", .run = run, .page_multiple = 24};
+const TenonPlugin* tenon_plugin(void) { static const TenonPlugin plugin = {1, 1, &provider}; return &plugin; }
+"""
+
+
+def test_the_engine_takes_its_page_size_from_the_selected_providers(checkpoint, tmp_path):
+    plugin = tmp_path / "plugin.so"
+    command = ["cc", "-shared", "-fPIC", f"-I{ROOT}/include", "-xc", "-", "-o", plugin]
+    subprocess.run(command, input=LARGE_PAGES, text=True, check=True)
+    (tmp_path / "ops.json").write_text('{"flash_attn_with_kvcache": {"implementations": [0, "large_pages"]}}')
+
+    def refusal(*flags):
+        common = ["--model", checkpoint, "--device=cpu", "--plugin", plugin, "--num-kv-blocks=1", "--max-model-len=600"]
+        return run_cli(*common, *flags).stderr
+
+    assert "of block_size 16 hold" in refusal()
+    assert "of block_size 48 hold" in refusal("--ops", tmp_path / "ops.json")
+    assert "of block_size 32 hold" in refusal("--ops", tmp_path / "ops.json", "--block-size=32")
+
+
+@pytest.mark.skipif(HAS_FLASH_ATTN, reason="flash-attn is installed")
+def test_a_missing_flash_attn_says_what_to_install():
+    with pytest.raises(ValueError, match="pip install flash-attn"):
+        _modules.build("flash_attn")
+
+
+@pytest.mark.packaging
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="no nvcc")
+def test_a_build_that_selects_only_flash_attn_links_only_its_two_operators(tmp_path):
+    (tmp_path / "ops.json").write_text(json.dumps(attention_on(16)))
+    folder = ROOT / "build/linked"
+    settings = [f"-DTENON_OPS={tmp_path / 'ops.json'}", "-DTENON_TESTS=OFF"]
+    subprocess.run(["cmake", "--preset=cuda", "-B", folder, *settings], cwd=ROOT, check=True)
+    subprocess.run(["cmake", "--build", folder, "--target=manifest"], check=True)
+    manifest = json.loads((folder / "lib/tenon_manifest.json").read_text())
+    assert manifest["linked"] == {"flash_attn": list(ATTENTION)}
+    assert not set(manifest["native"]) & set(ATTENTION)
+    assert not re.search(r"attention_mma|cudnn/graph", (folder / "build.ninja").read_text())
+
+
+def test_bring_up_without_the_sdk_fails_and_reports_why(tmp_path):
+    command = [sys.executable, ROOT / "scripts/bring-up", "--report", tmp_path / "report.md"]
+    done = subprocess.run(command, env=os.environ | {"MACA_PATH": str(tmp_path)}, capture_output=True, check=False)
+    assert done.returncode == 1
+    report = (tmp_path / "report.md").read_text()
+    assert "## Build: FAILED" in report
+    assert "MACA was not found" in report
+
+
+def test_bring_up_refuses_a_trace_with_another_slot():
+    expected = BRING_UP["EXPECTED_SLOTS"]
+    events = [{"ph": "X", "cat": phase, "args": {"op": op, "slot": slot}} for (phase, op), slot in expected.items()]
+    assert "decode argmax: slot [8]" in BRING_UP["check_trace"](events)
+    with pytest.raises(BRING_UP["StepError"], match="decode argmax is not in slot 8"):
+        BRING_UP["check_trace"]([*events, {"ph": "X", "cat": "decode", "args": {"op": "argmax", "slot": 0}}])
