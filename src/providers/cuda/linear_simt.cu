@@ -9,6 +9,12 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kMostTileRows = 8;
 
+/// Zeros past the end of a row.
+template <class P, class T = typename P::Element>
+__device__ P load_within(const T* row, int k, int ahead, int depth) {
+  return k + ahead < depth ? P::load(row + k + ahead) : P{};
+}
+
 template <class P, int kTileRows, class T = typename P::Element>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     linear_simt_kernel(Rows<T> out, Rows<T> input, Rows<T> weight, const T* bias, int64_t rows, int columns,
@@ -29,13 +35,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     for (int k = lane * P::kSize; k < depth; k += kLoadsInFlight * kStep) {
       P w[kLoadsInFlight];
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) w[i] = k + i * kStep < depth ? P::load(weights + k + i * kStep) : P{};
+      for (int i = 0; i < kLoadsInFlight; ++i) w[i] = load_within<P>(weights, k, i * kStep, depth);
 #pragma unroll
       for (int r = 0; r < kTileRows; ++r) {
         if (first_row + r >= rows) break;
 #pragma unroll
         for (int i = 0; i < kLoadsInFlight; ++i) {
-          const P x = k + i * kStep < depth ? P::load(inputs[r] + k + i * kStep) : P{};
+          const P x = load_within<P>(inputs[r], k, i * kStep, depth);
 #pragma unroll
           for (int j = 0; j < P::kSize; ++j) sums[r] = fmaf(x[j], w[i][j], sums[r]);
         }
