@@ -7,7 +7,6 @@
 
 #include "bench/workload.h"
 #include "core/packing.h"
-#include "ops/argmax.h"
 #include "ops/linear.h"
 #include "plan/modules.h"
 #include "plan/plan.h"
@@ -93,23 +92,19 @@ Peaks measure_peaks(Device& device) {
   if (&device == &host_device()) return measure_host_peaks();
   Registry registry;
   load_module(registry, device.name());
-  const auto time_native = [&](const Workload& workload) {
-    const auto native = std::ranges::find(registry.providers(), workload.op, &Provider::op);
-    require(native != registry.providers().end(), "a GPU's limits are measured with the native {}", workload.op);
-    const Timing timing = time_slot(registry, device, DType::kBFloat16, workload, *native);
+  const auto native = std::ranges::find(registry.providers(), ops::Linear::kName, &Provider::op);
+  require(native != registry.providers().end(), "a GPU's limits are measured with the native linear");
+  constexpr int64_t kDepth = 8192;
+  const auto time_product = [&](int64_t rows, int64_t columns) {
+    const auto make = [=](Operands& o) {
+      return ops::Linear{o.normal({rows, kDepth}), o.normal({columns, kDepth}), {}, o.zeros({rows, columns})};
+    };
+    const Timing timing = time_slot(registry, device, DType::kBFloat16, {native->op, "", make}, *native);
     require(!timing.refusal, "{}", timing.refusal.value_or(""));
     return timing;
   };
-  constexpr int64_t kSide = 8192;
-  const Timing scan =
-      time_native({ops::Argmax::kName, "", [](Operands& o) {
-                     return ops::Argmax{o.normal({kSide, 16 * kSide}), 1, false, o.zeros(DType::kInt64, {kSide})};
-                   }});
-  const Timing product = time_native({ops::Linear::kName, "", [](Operands& o) {
-                                        const Dims square = {kSide, kSide};
-                                        return ops::Linear{o.normal(square), o.normal(square), {}, o.zeros(square)};
-                                      }});
-  return {scan.bytes / scan.seconds, 2.0 * kSide * kSide * kSide / product.seconds};
+  const Timing stream = time_product(1, 16 * kDepth);
+  return {stream.bytes / stream.seconds, 2.0 * kDepth * kDepth * kDepth / time_product(kDepth, kDepth).seconds};
 }
 
 void time_operators(const Registry& registry, Device& device, DType dtype, const std::string& pattern,

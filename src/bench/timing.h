@@ -5,7 +5,7 @@
 
 namespace tenon::bench {
 
-/// On a GPU, the rates of a scan of 2 GiB and of the vendor's product of two 8192 by 8192 bfloat16 matrices.
+/// On a GPU, the rates of two bfloat16 products: of one row and 2 GiB of weights, and of two 8192 by 8192 matrices.
 Peaks measure_peaks(Device& device);
 
 struct Timing {

@@ -240,7 +240,9 @@ void add_linear(Cases& cases) {
                            {{16, 576}, 24},
                            {{33, 16}, 2128},
                            {{70, 264}, 136},
-                           {{600, 24}, 72}}) {
+                           {{600, 24}, 72},
+                           {{129, 8}, 2305},
+                           {{1281, 8}, 1290}}) {
     for (const bool bias : {false, true}) {
       cases.push_back({text("{} to {}, bias {}", size.input, size.columns, bias), [=](Operands& o) {
                          return ops::Linear{o.normal(size.input), o.normal({size.columns, size.input[-1]}),

@@ -68,6 +68,12 @@ Choice Selector::choose(const Call& call) {
   const Selection::Rule* rule = policy_.selection.find(call.name());
   std::vector<std::string> refusals;
   for (const Provider* provider : candidates(call, rule)) {
+    // Native kernels that are not invariant are passed over, since others in their slot stand in for them.
+    const bool is_named = rule != nullptr && provider->slot != kNativeSlot && rule->names(provider->slot);
+    if (policy_.deterministic && is_named && !provider->batch_invariant) {
+      refuse("{}: {} selects the provider '{}', which is not batch-invariant, so deterministic forbids it", call.name(),
+             rule->source, provider->name);
+    }
     if (const Refusal refused = refusal(*provider, call)) {
       refusals.push_back(text("{}/{} {}", provider->name, provider->kernel, *refused));
       continue;

@@ -1,7 +1,5 @@
 """Tenon's numbers against Transformers'."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -17,7 +15,6 @@ from support import (
     open_judge,
     open_llm,
     random_prompts,
-    scores,
     seeded_model,
 )
 
@@ -48,22 +45,6 @@ def test_top_logprobs_and_ranks_agree(checkpoint, device):
             assert reported.logprob == pytest.approx(expected[candidate].item(), abs=1e-3)
             margin = expected - expected[candidate]
             assert (margin > 1e-4).sum() < reported.rank <= (margin > -1e-4).sum()
-
-
-@pytest.mark.parametrize("dtype", ["float32", *HALF_DTYPES])
-def test_deterministic_bits_depend_on_neither_batch_nor_chunk_nor_page_nor_phase(tmp_path, device, dtype):
-    shape = json.loads((ROOT / "benchmarks/qwen3-0.6b/config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 2, "vocab_size": 3000}))
-    common = {"dtype": dtype, "load_format": "dummy", "skip_tokenizer_init": True, "deterministic": True}
-    prompt, *others = random_prompts(150, *range(3, 22))
-    llm = open_llm(tmp_path, device, **common)
-    (alone,) = generate(llm, prompt, 50)
-
-    (rescored,) = generate(llm, {"prompt_token_ids": all_tokens(alone)[:-1]}, 1)
-    assert torch.equal(scores(rescored), scores(alone))
-    llm = open_llm(tmp_path, device, block_size=48, max_num_batched_tokens=41, **common)
-    for company in (others[:1], others[:10], others):
-        assert torch.equal(scores(generate(llm, [*company, prompt], 50)[-1]), scores(alone))
 
 
 @pytest.fixture(scope="module")

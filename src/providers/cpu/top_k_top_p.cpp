@@ -65,6 +65,7 @@ bool weigh(const TokenSearch& search, const Tensor& row, std::span<Token> tokens
 
 struct TopKTopP : Kernel<ops::TopKTopPSamplingFromLogits> {
   static constexpr std::string_view kName = "radix_search";
+  static constexpr bool kBatchInvariant = false;  // A draw depends on its place in the output.
 
   static Refusal supports(const Op& args) { return TokenSearch::supports(args.logits); }
 

@@ -10,6 +10,7 @@ void tenon_register(tenon::Registry& registry) {
     add_blas_classic(registry);
   } else if constexpr (kIsNvidia) {
     add_blas_lt(registry);
+    add_linear_mma_tiled(registry);
     add_linear_mma(registry);
     add_attention_mma(registry);
   }

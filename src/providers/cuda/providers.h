@@ -25,5 +25,6 @@ void add_topk_softmax(Registry& registry);
 void add_attention_mma(Registry& registry);
 void add_blas_lt(Registry& registry);
 void add_linear_mma(Registry& registry);
+void add_linear_mma_tiled(Registry& registry);
 
 }  // namespace tenon::cuda

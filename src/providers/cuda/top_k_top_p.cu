@@ -93,6 +93,7 @@ __global__ void __launch_bounds__(kThreads) top_k_top_p_kernel(Rows<T> logits, T
 
 struct TopKTopP : Kernel<ops::TopKTopPSamplingFromLogits> {
   static constexpr std::string_view kName = "top_k_top_p_kernel";
+  static constexpr bool kBatchInvariant = false;  // A draw depends on its place in the output.
 
   static Refusal supports(const Op& args) {
     return args.check_nan ? "cannot report a NaN for check_nan without waiting" : TokenSearch::supports(args.logits);

@@ -1,21 +1,15 @@
 #include "ops/fused/add_norm_linear.h"
 #include "providers/cuda/norm.cuh"
-#include "providers/cuda/nvidia/mma.cuh"
+#include "providers/cuda/nvidia/linear_mma.cuh"
 
-// Products of few rows, which are bound by reading the weights. A block takes 8 or 16 columns, and its 8 warps share
-// out the depth in turns of 32, so a sum has one order and one instruction for any number of rows.
-//
-// Weights go from memory straight into tensor-core fragments. A lane loads 16 neighbouring bytes where a fragment
-// wants scattered ones, and loads its activations likewise: the same shuffle of both leaves their product unchanged.
-// The first round of loads starts before the previous kernel has ended.
+// Products of few rows, which are bound by reading the weights. A block takes 8 or 16 columns, and each of its warps a
+// chain. Weights go from memory straight into fragments, and their first round starts before the previous kernel ends.
 namespace tenon::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = kChains;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kTileColumns = 8;
-constexpr int kLaneDepth = 8;
-constexpr int kStepDepth = kWarps * 4 * kLaneDepth;
 constexpr int kLoadsInFlight = 8;
 static_assert(kThreads == kNormThreads, "fused and separate norms must sum in the same order");
 
@@ -23,40 +17,6 @@ static_assert(kThreads == kNormThreads, "fused and separate norms must sum in th
 constexpr int kMostFusedRows = 2;
 constexpr int kMostFusedBytes = 36 << 10;
 constexpr int kSharedRowPadding = 32;  // Puts neighbouring rows in different banks.
-
-template <class T>
-struct Matrix {
-  explicit Matrix(const Tensor& tensor) : data(tensor.data<T>()), stride(tensor.row_map().uniform_stride()) {}
-  __device__ Matrix(T* start, int64_t row_stride) : data(start), stride(row_stride) {}
-  __device__ T* operator[](int64_t row) const { return data + row * stride; }
-
-  T* data;
-  int64_t stride;
-};
-
-template <class T>
-struct ProductParams {
-  ProductParams(const ops::Linear& args, bool is_gated)
-      : input(args.input),
-        weight(args.weight),
-        out(args.out),
-        bias(args.bias.data<T>()),
-        rows(static_cast<int>(args.input.num_rows())),
-        columns(static_cast<int>(args.out.shape[-1])),
-        depth(static_cast<int>(args.input.shape[-1])),
-        gated(is_gated),
-        immutable_weight(args.weight.immutable) {}
-
-  Matrix<T> input;
-  Matrix<T> weight;
-  Matrix<T> out;
-  const T* bias;
-  int rows;
-  int columns;
-  int depth;
-  bool gated;  ///< The block's two tiles are then the gate and the up rows of the same 8 columns.
-  bool immutable_weight;
-};
 
 /// One block's share of the product, kRows by kTiles * 8.
 template <class T, int kRows, int kTiles>
@@ -90,9 +50,7 @@ class BlockProduct {
           const uint4 lower = kRows > 8 ? load_input(input, 16 * row_tile + 8, k) : uint4{};
 #pragma unroll
           for (int tile = 0; tile < kTiles; ++tile) {
-            const uint4& w = weights_[step][tile];
-            mma<T>(sums[row_tile][tile], {upper.x, lower.x, upper.y, lower.y}, w.x, w.y);
-            mma<T>(sums[row_tile][tile], {upper.z, lower.z, upper.w, lower.w}, w.z, w.w);
+            multiply_turn<T>(sums[row_tile][tile], upper, lower, weights_[step][tile]);
           }
         }
 #pragma unroll
@@ -215,12 +173,8 @@ struct MmaLinear : Kernel<ops::Linear> {
   static constexpr int kMostBlockRows = kThreads / kTileColumns;
 
   static Refusal supports(const Op& args) {
-    if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
-    if (args.input.num_rows() > kMostBlockRows * kMaxGridHeight) return "has too many rows";
-    const bool even = args.input.row_map().is_uniform() && args.out.row_map().is_uniform();
-    return even && args.is_unit_last() && have_wide_rows(args.input, args.weight)
-               ? Refusal()
-               : "needs evenly spaced rows, aligned to 16 bytes";
+    return args.input.num_rows() > kMostBlockRows * kMaxGridHeight ? "has too many rows"
+                                                                   : refusal_for_tensor_cores(args);
   }
 
   static void run(const Op& args, const Launch& launch) {

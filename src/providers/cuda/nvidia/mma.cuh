@@ -68,6 +68,21 @@ __device__ inline void await_copies() {
 #endif
 }
 
+/// Closes a group of this thread's copies.
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/// Waits for all but the latest `kPending` groups.
+template <int kPending>
+__device__ void await_copy_groups() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
 /// Loads weights that are read once a step, without letting them push the KV cache out of L2. The load is relaxed
 /// because ptxas would move a plain read-only one below await_earlier_kernels.
 __device__ inline uint4 load_streaming([[maybe_unused]] const void* source) {

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "ops/linear.h"
+#include "providers/cuda/nvidia/mma.cuh"
+
+// What the tensor-core products share, above all their one order of summation, which makes them batch-invariant.
+// The depth is dealt out in turns of 32 to 8 chains. Each chain is summed by itself, and then they are added to the
+// bias in order.
+//
+// A lane loads 16 neighbouring bytes of weights where a fragment wants scattered ones, and loads its activations
+// likewise: the same shuffle of both leaves their product unchanged.
+namespace tenon::cuda {
+
+constexpr int kChains = 8;
+constexpr int kLaneDepth = 8;
+constexpr int kTurnDepth = 4 * kLaneDepth;
+constexpr int kStepDepth = kChains * kTurnDepth;
+
+/// Adds one turn to 16 rows of 8 columns. `upper` is a lane's piece of the first 8 rows, and `lower` of the others.
+template <class T>
+__device__ void multiply_turn(float (&sums)[4], const uint4& upper, const uint4& lower, const uint4& weights) {
+  mma<T>(sums, {upper.x, lower.x, upper.y, lower.y}, weights.x, weights.y);
+  mma<T>(sums, {upper.z, lower.z, upper.w, lower.w}, weights.z, weights.w);
+}
+
+inline Refusal refusal_for_tensor_cores(const ops::Linear& args) {
+  if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
+  const bool even = args.input.row_map().is_uniform() && args.out.row_map().is_uniform();
+  return even && args.is_unit_last() && have_wide_rows(args.input, args.weight)
+             ? Refusal()
+             : "needs evenly spaced rows, aligned to 16 bytes";
+}
+
+template <class T>
+struct Matrix {
+  explicit Matrix(const Tensor& tensor) : data(tensor.data<T>()), stride(tensor.row_map().uniform_stride()) {}
+  __device__ Matrix(T* start, int64_t row_stride) : data(start), stride(row_stride) {}
+  __device__ T* operator[](int64_t row) const { return data + row * stride; }
+
+  T* data;
+  int64_t stride;
+};
+
+template <class T>
+struct ProductParams {
+  ProductParams(const ops::Linear& args, bool is_gated)
+      : input(args.input),
+        weight(args.weight),
+        out(args.out),
+        bias(args.bias.data<T>()),
+        rows(static_cast<int>(args.input.num_rows())),
+        columns(static_cast<int>(args.out.shape[-1])),
+        depth(static_cast<int>(args.input.shape[-1])),
+        gated(is_gated),
+        immutable_weight(args.weight.immutable) {}
+
+  Matrix<T> input;
+  Matrix<T> weight;
+  Matrix<T> out;
+  const T* bias;
+  int rows;
+  int columns;
+  int depth;
+  bool gated;  ///< The block's two tiles are then the gate and the up rows of the same 8 columns.
+  bool immutable_weight;
+};
+
+}  // namespace tenon::cuda

@@ -1,0 +1,111 @@
+"""With `deterministic=True`, a request's tokens and log-probabilities are the same bits whatever else happens."""
+
+import json
+import random
+
+import pytest
+import torch
+
+import tenon
+from support import ROOT, all_tokens, generate, open_llm, random_prompts, scores
+
+QWEN3 = json.loads((ROOT / "benchmarks/qwen3-0.6b/config.json").read_text()) | {
+    "num_hidden_layers": 2,
+    "vocab_size": 3000,
+}
+# Qwen3-30B-A3B's widths, with fewer experts.
+EXPERTS = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "hidden_size": 2048, "num_experts": 16}
+EXPERTS |= {"num_attention_heads": 32, "num_key_value_heads": 4, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+NARROW = {"hidden_size": 96, "intermediate_size": 160, "moe_intermediate_size": 40, "head_dim": 32}
+SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 7}
+
+
+def opener(folder, config, device, dtype):
+    (folder / "config.json").write_text(json.dumps(config))
+    common = {"dtype": dtype, "load_format": "dummy", "skip_tokenizer_init": True, "deterministic": True}
+    return lambda **limits: open_llm(folder, device, **common | limits)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_bits_depend_on_neither_batch_nor_chunk_nor_page_nor_phase(tmp_path, device, dtype):
+    open_engine = opener(tmp_path, QWEN3, device, dtype)
+    prompt, *others = random_prompts(150, *range(3, 22))
+    llm = open_engine()
+    (alone,) = generate(llm, prompt, 50)
+
+    (rescored,) = generate(llm, {"prompt_token_ids": all_tokens(alone)[:-1]}, 1)
+    assert torch.equal(scores(rescored), scores(alone))
+    llm = open_engine(block_size=48, max_num_batched_tokens=41)
+    for company in (others[:1], others[:10], others):
+        assert torch.equal(scores(generate(llm, [*company, prompt], 50)[-1]), scores(alone))
+
+
+@pytest.mark.parametrize("experts", [{}, EXPERTS], ids=["dense", "moe"])
+def test_random_mixes_give_one_result(tmp_path, device, experts):
+    """200 mixes at real widths on a GPU. A CPU runs fewer, of a narrow model."""
+    is_gpu = device != "cpu"
+    open_engine = opener(tmp_path, QWEN3 | experts | ({} if is_gpu else NARROW), device, "bfloat16")
+    draw = random.Random(0)
+    (prompt,) = random_prompts(137)
+    common = {"max_tokens": 12, "ignore_eos": True, "logprobs": 2}
+    watched = [tenon.SamplingParams(**common, temperature=0), tenon.SamplingParams(**common, **SEEDED)]
+    expected = [open_engine().generate(prompt, params, use_tqdm=False)[0].outputs for params in watched]
+    assert expected[0] != expected[1]
+    cached, preempted = set(), set()
+    for engine in range(20 if is_gpu else 4):
+        page, length = draw.choice([16, 32, 48, 256]), draw.choice([300, 512, 2048])
+        llm = open_engine(
+            block_size=page,
+            max_model_len=length,
+            num_kv_blocks=-(-length // page) if engine % 2 == 0 else None,
+            max_num_batched_tokens=draw.choice([23, 64, 200, 4096]),
+            max_num_seqs=draw.choice([9, 23]),
+            enable_prefix_caching=engine % 4 != 3,
+        )
+        for _ in range(10 if is_gpu else 3):
+            requests = [
+                (
+                    {"prompt_token_ids": [*prompt["prompt_token_ids"][: draw.randrange(137)], draw.randrange(3000)]},
+                    tenon.SamplingParams(
+                        max_tokens=draw.randint(1, 60), temperature=draw.choice([0, 1]), ignore_eos=True
+                    ),
+                )
+                for _ in range(draw.choice([0, 1, 7, 30]))
+            ] + [(prompt, params) for params in watched]
+            draw.shuffle(requests)
+            results = llm.generate(*map(list, zip(*requests, strict=True)), use_tqdm=False)
+            for (_, params), result in zip(requests, results, strict=True):
+                if params in watched:
+                    assert result.outputs == expected[watched.index(params)]
+                    cached.add(result.num_cached_tokens > 0)
+        preempted.add(llm._engine.stats().num_preemptions > 0)
+    assert cached == preempted == {False, True}
+
+
+def test_a_greedy_prompt_alone_and_eight_times_at_once(checkpoint, device):
+    llm = open_llm(checkpoint, device, dtype="bfloat16", deterministic=True, enable_prefix_caching=False)
+    (alone,) = generate(llm, random_prompts(30), 128)
+    assert [result.outputs for result in generate(llm, random_prompts(30) * 8, 128)] == [alone.outputs] * 8
+
+
+def test_a_seeded_request_cold_warm_and_uncached(checkpoint, device):
+    results = []
+    for caching in (True, False):
+        llm = open_llm(checkpoint, device, dtype="bfloat16", deterministic=True, enable_prefix_caching=caching)
+        results += [generate(llm, random_prompts(100), 30, **SEEDED, prompt_logprobs=None)[0] for _ in range(3)]
+    assert [result.num_cached_tokens for result in results] == [0, 96, 96, 0, 0, 0]
+    assert all(result.outputs == results[0].outputs for result in results)
+
+
+def test_a_selected_provider_that_is_not_invariant_is_refused_by_name(checkpoint):
+    for promise in (True, False):
+        register = tenon.provider("silu_and_mul", name="by_batch", device="cpu", batch_invariant=promise)
+        register(lambda out, input: tenon.ops.silu_and_mul(out, input, provider="native"))
+        selection = {"silu_and_mul": {"implementations": ["native", "by_batch"], "prefer": "by_batch"}}
+        if promise:
+            assert generate(open_llm(checkpoint, ops=selection, deterministic=True), random_prompts(3))
+        else:
+            with pytest.raises(
+                ValueError, match="silu_and_mul: ops selects the provider 'by_batch', which is not batch"
+            ):
+                open_llm(checkpoint, ops=selection, deterministic=True)
