@@ -13,6 +13,7 @@ void tenon_register(tenon::Registry& registry) {
     add_linear_mma_tiled(registry);
     add_linear_mma(registry);
     add_attention_mma(registry);
+    add_fused_experts_mma(registry);
   }
   for (const auto add :
        {add_linear_simt, add_attention_simt, add_copy, add_elementwise, add_fused_experts, add_gather, add_gemm_simt,

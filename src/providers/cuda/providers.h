@@ -24,6 +24,7 @@ void add_topk_softmax(Registry& registry);
 // Likewise in nvidia/.
 void add_attention_mma(Registry& registry);
 void add_blas_lt(Registry& registry);
+void add_fused_experts_mma(Registry& registry);
 void add_linear_mma(Registry& registry);
 void add_linear_mma_tiled(Registry& registry);
 

@@ -279,10 +279,7 @@ class MmaAttention : public Kernel<Op> {
   }
 
   explicit MmaAttention(const Op& args, int splits = 1) : splits_(splits) {
-    visit_kernel(args.problem(), [](auto kernel, size_t bytes) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
-            "reserving shared memory");
-    });
+    visit_kernel(args.problem(), [](auto kernel, size_t bytes) { reserve_shared_memory(kernel, bytes); });
     this->workspace_bytes = Partials::bytes(args.q, splits);
   }
 

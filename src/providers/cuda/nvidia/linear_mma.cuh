@@ -13,7 +13,8 @@ namespace tenon::cuda {
 
 constexpr int kChains = 8;
 constexpr int kLaneDepth = 8;
-constexpr int kTurnDepth = 4 * kLaneDepth;
+constexpr int kLanesInRow = 4;
+constexpr int kTurnDepth = kLanesInRow * kLaneDepth;
 constexpr int kStepDepth = kChains * kTurnDepth;
 
 /// Adds one turn to 16 rows of 8 columns. `upper` is a lane's piece of the first 8 rows, and `lower` of the others.

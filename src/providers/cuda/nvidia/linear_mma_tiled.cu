@@ -7,7 +7,6 @@ namespace tenon::cuda {
 namespace {
 
 constexpr int kMostSkinnyRows = 32;
-constexpr int kLanesInRow = kTurnDepth / kLaneDepth;
 
 template <int kSideOfSquare, int kWarpsAcross, int kTurnsInStage, int kStagesInRing>
 struct Tiling {
@@ -199,9 +198,7 @@ struct TiledLinear : Kernel<ops::Linear> {
 
   explicit TiledLinear(const Op& args) {
     visit_kernel(args, [](auto kernel, const Grid& grid, const auto& /*params*/) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 static_cast<int>(grid.shared_bytes)),
-            "reserving shared memory");
+      reserve_shared_memory(kernel, grid.shared_bytes);
     });
   }
 

@@ -83,6 +83,13 @@ __device__ void await_copy_groups() {
 #endif
 }
 
+/// A block gets more than 48 KiB only if its kernel has asked.
+template <class Function>
+void reserve_shared_memory(Function* kernel, size_t bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
+        "reserving shared memory");
+}
+
 /// Loads weights that are read once a step, without letting them push the KV cache out of L2. The load is relaxed
 /// because ptxas would move a plain read-only one below await_earlier_kernels.
 __device__ inline uint4 load_streaming([[maybe_unused]] const void* source) {

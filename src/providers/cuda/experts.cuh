@@ -1,0 +1,125 @@
+#pragma once
+
+#include "ops/fused_experts.h"
+#include "providers/cuda/kernel.cuh"
+
+// What the kernels of fused_experts share. A choice is a token and one of its k experts. Choices are sorted by expert
+// and cut into tiles, which share one read of the weights. A result does not depend on the tile that it falls in. out
+// is written last, which is what lets it be hidden_states.
+namespace tenon::cuda {
+
+struct Tile {
+  int expert;
+  int first;  ///< In the sorted choices.
+  int rows;   ///< May be 0.
+};
+
+struct Router {
+  /// `experts` stands for none, and so sorts last.
+  __device__ int expert_of(int64_t choice) const {
+    int64_t id = ids[choice];
+    if (map_size >= 0) id = id >= 0 && id < map_size ? map[id] : -1;
+    return id >= 0 && id < experts ? static_cast<int>(id) : experts;
+  }
+
+  /// Where the tiles of an expert start, if `earlier` choices sort before it. Each bound leaves every expert room, so
+  /// no block needs to know how the others' choices fell.
+  __host__ __device__ int first_tile(int expert, int earlier) const {
+    const int by_size = earlier / tile_rows + expert;
+    return earlier < by_size ? earlier : by_size;
+  }
+  __host__ __device__ int num_tiles() const { return first_tile(experts, choices); }
+
+  Index ids;
+  const int32_t* map;
+  int64_t map_size;  ///< -1 without a map.
+  int experts;
+  int choices;
+  int count;
+  int tile_rows;
+};
+
+/// out[choice] = scale * weights[expert] * input[choice / choices_per_input]
+/// With two parts, they are a gate and its up column, and the result is their silu_and_mul.
+template <class T, int kPartsOfColumn>
+struct ExpertProduct {
+  static constexpr int kParts = kPartsOfColumn;
+
+  __device__ const T* input_row(int choice) const { return input + choice / choices_per_input * input_stride; }
+  __device__ const T* weight_row(int expert, int part, int column) const {
+    return weights + expert * expert_stride + (part * columns + column) * weight_stride;
+  }
+  __device__ float scale_of(int choice) const { return scaled ? scales[choice] : 1.0F; }
+  __device__ static float result(float scale, float first_sum, float last_sum) {
+    return kParts == 1 ? scale * first_sum
+                       : silu_times<T>(round_to<T>(scale * first_sum), round_to<T>(scale * last_sum));
+  }
+
+  const Tile* tiles;
+  const int* sorted_choices;
+  T* out;
+  const T* input;
+  const T* weights;
+  Elements<float> scales;
+  int64_t input_stride;
+  int64_t expert_stride;
+  int64_t weight_stride;
+  int num_tiles;
+  int choices_per_input;
+  int columns;
+  int depth;
+  bool scaled;
+};
+
+/// The steps of one call, and its workspace.
+class ExpertSteps {
+ public:
+  ExpertSteps(const ops::FusedExperts& args, int tile_rows);
+
+  int64_t workspace_bytes() const { return results_offset_ + column_bytes_ * args_->w2.shape[1]; }
+
+  /// `multiply` launches the kernel of an ExpertProduct<T, 1 or 2>.
+  template <class T, class Multiply>
+  void run(const Launch& launch, const Multiply& multiply) const {
+    T* activations = reinterpret_cast<T*>(launch.workspace + activations_offset_);
+    T* results = reinterpret_cast<T*>(launch.workspace + results_offset_);
+    const Tensor& hidden = args_->hidden_states;
+    route(launch);
+    multiply(product<T, 2>(launch, activations, hidden.data<T>(), hidden.strides[0], args_->w1));
+    multiply(product<T, 1>(launch, results, activations, args_->w2.shape[2], args_->w2));
+    sum(launch);
+  }
+
+ private:
+  template <class T, int kParts>
+  ExpertProduct<T, kParts> product(const Launch& launch, T* out, const T* input, int64_t input_stride,
+                                   const Tensor& weights) const {
+    constexpr bool kIsFirst = kParts == 2;
+    return {reinterpret_cast<const Tile*>(launch.workspace),
+            reinterpret_cast<const int*>(launch.workspace + choices_offset_),
+            out,
+            input,
+            weights.data<T>(),
+            Elements<float>(args_->topk_weights),
+            input_stride,
+            weights.strides[0],
+            weights.strides[1],
+            router_.num_tiles(),
+            kIsFirst ? router_.count : 1,
+            static_cast<int>(weights.shape[1] / kParts),
+            static_cast<int>(weights.shape[2]),
+            args_->apply_router_weight_on_input == kIsFirst};
+  }
+
+  void route(const Launch& launch) const;
+  void sum(const Launch& launch) const;
+
+  const ops::FusedExperts* args_;
+  Router router_;
+  int64_t column_bytes_;
+  int64_t choices_offset_;
+  int64_t activations_offset_;
+  int64_t results_offset_;
+};
+
+}  // namespace tenon::cuda

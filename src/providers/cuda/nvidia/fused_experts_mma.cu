@@ -1,0 +1,204 @@
+#include "providers/cuda/experts.cuh"
+#include "providers/cuda/nvidia/linear_mma.cuh"
+
+// The experts' products on tensor cores. A block gathers one tile's rows and some rows of its expert's weights through
+// a ring of stages in shared memory. Every tiling sums the depth in one chain, turn by turn, so all give the same bits.
+namespace tenon::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kStages = 3;
+
+template <int kTileRows, int kBlockWeightRows, int kWarpsDownRows, int kTurnsInStage>
+struct Tiling {
+  static constexpr int kRows = kTileRows;
+  static constexpr int kWeightRows = kBlockWeightRows;
+  static constexpr int kWarpsDown = kWarpsDownRows;
+  static constexpr int kTurns = kTurnsInStage;
+  static constexpr int kRowTiles = kRows / kWarpsDown / 16;
+  static constexpr int kWeightTiles = kWeightRows / (kWarps / kWarpsDown) / 8;
+  /// The tile's rows, then the weights'. One more puts the turns that a copy writes together in different banks.
+  using Turn = uint4[kRows + kWeightRows + 1][kLanesInRow];
+  static constexpr size_t kSharedBytes = sizeof(Turn) * kTurns * kStages;
+};
+
+// With few rows for an expert, many small blocks keep memory busy. With many, a large block reuses what it loads.
+using Streaming = Tiling<16, 64, 1, 4>;
+using Square = Tiling<128, 128, 2, 2>;
+constexpr int kMostStreamedRows = 12;
+
+/// A block's weight rows take turns among the parts, 8 at a time, so that a lane holds a gate and its up column.
+template <int kParts>
+struct WeightPlace {
+  __device__ WeightPlace(int first_column, int row)
+      : part(row / 8 % kParts), column(first_column + row / (8 * kParts) * 8 + row % 8) {}
+
+  int part;
+  int column;
+};
+
+template <class T, class Tiles>
+class StageLoader {
+ public:
+  template <int kParts>
+  __device__ StageLoader(const ExpertProduct<T, kParts>& p, const Tile& tile, int first_column)
+      : depth_(p.depth), rows_(tile.rows) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      // Rows and columns past the end repeat the last, and are not written.
+      if (pass < kInputPasses) {
+        sources_[pass] = p.input_row(p.sorted_choices[tile.first + min(row(pass), tile.rows - 1)]);
+      } else {
+        const WeightPlace<kParts> place(first_column, row(pass) - Tiles::kRows);
+        sources_[pass] = p.weight_row(tile.expert, place.part, min(place.column, p.columns - 1));
+      }
+    }
+  }
+
+  __device__ void load(int stage, typename Tiles::Turn* turns) const {
+    const int piece = static_cast<int>(threadIdx.x) % kPiecesInRow;
+    const int k = (stage * kPiecesInRow + piece) * kLaneDepth;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const bool exists = k < depth_ && (pass >= kInputPasses || row(pass) < rows_);
+      copy_async(&turns[piece / kLanesInRow][row(pass)][piece % kLanesInRow], sources_[pass] + (exists ? k : 0),
+                 exists);
+    }
+    commit_copies();
+  }
+
+ private:
+  static constexpr int kPiecesInRow = Tiles::kTurns * kLanesInRow;
+  static constexpr int kRowsInPass = kThreads / kPiecesInRow;
+  static constexpr int kInputPasses = Tiles::kRows / kRowsInPass;
+  static constexpr int kPasses = kInputPasses + Tiles::kWeightRows / kRowsInPass;
+
+  __device__ static int row(int pass) { return pass * kRowsInPass + static_cast<int>(threadIdx.x) / kPiecesInRow; }
+
+  const T* sources_[kPasses];
+  int depth_;
+  int rows_;
+};
+
+/// One warp's share. Warps take turns at the rows, 16 at a time, so that a short tile keeps all of them equally busy.
+template <class T, class Tiles>
+class WarpSums {
+ public:
+  __device__ void multiply(const typename Tiles::Turn& turn, int rows) {
+    uint4 weights[Tiles::kWeightTiles];
+#pragma unroll
+    for (int n = 0; n < Tiles::kWeightTiles; ++n)
+      weights[n] = turn[Tiles::kRows + weight_row(n) + group()][quad_lane()];
+#pragma unroll
+    for (int m = 0; m < Tiles::kRowTiles; ++m) {
+      if (first_row(m) >= rows) break;
+      const uint4 upper = turn[first_row(m) + group()][quad_lane()];
+      const uint4 lower = turn[first_row(m) + 8 + group()][quad_lane()];
+#pragma unroll
+      for (int n = 0; n < Tiles::kWeightTiles; ++n) multiply_turn<T>(sums_[m][n], upper, lower, weights[n]);
+    }
+  }
+
+  template <int kParts>
+  __device__ void store(const ExpertProduct<T, kParts>& p, const Tile& tile, int first_column) const {
+#pragma unroll
+    for (int eighth = 0; eighth < 2 * Tiles::kRowTiles; ++eighth) {
+      const int row = first_row(eighth / 2) + eighth % 2 * 8 + group();
+      if (row >= tile.rows) break;
+      const int choice = p.sorted_choices[tile.first + row];
+      const float scale = p.scale_of(choice);
+#pragma unroll
+      for (int n = 0; n < Tiles::kWeightTiles; n += kParts) {
+        const float* first = &sums_[eighth / 2][n][eighth % 2 * 2];
+        const float* last = &sums_[eighth / 2][n + kParts - 1][eighth % 2 * 2];
+        const int column = WeightPlace<kParts>(first_column, weight_row(n) + 2 * quad_lane()).column;
+        if (column >= p.columns) break;
+        *reinterpret_cast<uint32_t*>(p.out + int64_t{choice} * p.columns + column) =
+            pack_pair<T>(p.result(scale, first[0], last[0]), p.result(scale, first[1], last[1]));
+      }
+    }
+  }
+
+ private:
+  __device__ static int warp() { return static_cast<int>(threadIdx.x) / kWarpSize; }
+  __device__ static int first_row(int m) { return 16 * (m * Tiles::kWarpsDown + warp() % Tiles::kWarpsDown); }
+  __device__ static int weight_row(int n) { return 8 * (warp() / Tiles::kWarpsDown * Tiles::kWeightTiles + n); }
+  __device__ static int group() { return static_cast<int>(threadIdx.x) % kWarpSize / 4; }
+  __device__ static int quad_lane() { return static_cast<int>(threadIdx.x) % 4; }
+
+  float sums_[Tiles::kRowTiles][Tiles::kWeightTiles][4] = {};
+};
+
+template <class T, class Tiles, int kParts>
+__global__ void __launch_bounds__(kThreads, 2) experts_mma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p) {
+  extern __shared__ uint4 ring_memory[];
+  auto* ring = reinterpret_cast<typename Tiles::Turn*>(ring_memory);
+  const auto slot_of = [&](int stage) { return ring + stage % kStages * Tiles::kTurns; };
+  await_earlier_kernels();
+  // A tile's blocks are neighbours, and so are an expert's tiles, so the L2 cache holds what they share.
+  const Tile tile = p.tiles[blockIdx.y];
+  if (tile.rows == 0) return;
+  const int first_column = static_cast<int>(blockIdx.x) * Tiles::kWeightRows / kParts;
+
+  const StageLoader<T, Tiles> loader(p, tile, first_column);
+  for (int stage = 0; stage < kStages - 1; ++stage) loader.load(stage, slot_of(stage));
+  WarpSums<T, Tiles> sums;
+  for (int stage = 0; stage * Tiles::kTurns * kTurnDepth < p.depth; ++stage) {
+    await_copy_groups<kStages - 2>();
+    __syncthreads();  // This stage has arrived, and every warp is done with the one before it.
+    loader.load(stage + kStages - 1, slot_of(stage + kStages - 1));
+#pragma unroll
+    for (int turn = 0; turn < Tiles::kTurns; ++turn) sums.multiply(slot_of(stage)[turn], tile.rows);
+  }
+  await_copies();
+  sums.store(p, tile, first_column);
+}
+
+struct MmaExperts : Kernel<ops::FusedExperts> {
+  static constexpr std::string_view kName = "experts_mma_kernel";
+
+  static Refusal supports(const Op& args) {
+    if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
+    if (args.w1.numel() == 0) return "needs weights";
+    const int64_t most_tiles = args.topk_ids.numel() / Square::kRows + 2 * args.w1.shape[0];
+    if (most_tiles > kMaxGridHeight) return "has too many tokens";
+    return have_wide_rows(args.hidden_states, args.w1, args.w2) ? Refusal() : "needs rows aligned to 16 bytes";
+  }
+
+  explicit MmaExperts(const Op& args) {
+    visit_tiling(args, [&](auto element, auto tiles) {
+      using T = decltype(element);
+      using Tiles = decltype(tiles);
+      workspace_bytes = ExpertSteps(args, Tiles::kRows).workspace_bytes();
+      reserve_shared_memory(experts_mma_kernel<T, Tiles, 1>, Tiles::kSharedBytes);
+      reserve_shared_memory(experts_mma_kernel<T, Tiles, 2>, Tiles::kSharedBytes);
+    });
+  }
+
+  static void run(const Op& args, const Launch& launch) {
+    visit_tiling(args, [&](auto element, auto tiles) {
+      using T = decltype(element);
+      using Tiles = decltype(tiles);
+      ExpertSteps(args, Tiles::kRows).run<T>(launch, [&](auto product) {
+        constexpr int kParts = decltype(product)::kParts;
+        const dim3 blocks(ceil_div(product.columns * kParts, Tiles::kWeightRows), product.num_tiles);
+        launch_kernel(experts_mma_kernel<T, Tiles, kParts>, {blocks, kThreads, Tiles::kSharedBytes}, launch, product);
+      });
+    });
+  }
+
+  template <class Visitor>
+  static void visit_tiling(const Op& args, const Visitor& visitor) {
+    visit_half_type(args.out.dtype, [&](auto element) {
+      const bool has_few_rows = args.topk_ids.numel() <= kMostStreamedRows * args.w1.shape[0];
+      has_few_rows ? visitor(element, Streaming()) : visitor(element, Square());
+    });
+  }
+};
+
+}  // namespace
+
+void add_fused_experts_mma(Registry& registry) { registry.add_native<MmaExperts>(kDevice); }
+
+}  // namespace tenon::cuda
