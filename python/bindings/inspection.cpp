@@ -6,6 +6,7 @@
 #include "bench/timing.h"
 #include "bindings.h"
 #include "conformance/sweep.h"
+#include "crash_notice.h"
 #include "models/config.h"
 #include "plan/inventory.h"
 #include "tenon/engine.h"
@@ -24,7 +25,12 @@ std::vector<conformance::Tally> conform(const Inventory& inventory, const std::v
                                         const std::function<void(const std::string&)>& on_case) {
   conformance::Filter filter{{}, sizes, cases};
   for (const std::string& name : dtypes) filter.dtypes.push_back(parse_float_dtype(name));
-  return conformance::sweep(inventory.registry(), inventory.device(), filter, on_case).tallies;
+  const CrashNotice notice;
+  const auto begin_case = [&](const std::string& label) {
+    CrashNotice::set(text("tenon: error: a provider crashed in the case '{}'\n", label));
+    on_case(label);
+  };
+  return conformance::sweep(inventory.registry(), inventory.device(), filter, begin_case).tallies;
 }
 
 void time_operators(const Inventory& inventory, const std::string& dtype, const std::string& pattern,

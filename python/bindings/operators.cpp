@@ -3,8 +3,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
-#include <mutex>
-
 #include "foreign_tensors.h"
 #include "models/config.h"
 #include "plan/eager.h"
@@ -15,18 +13,36 @@
 namespace tenon {
 namespace {
 
-struct SharedRunner {
-  SharedRunner(Device& device, void* stream) : runner(device.name(), stream, {.warn = warn_in_python}) {}
+/// A runner for the length of one call. Threads, and a provider that calls an operator, each get their own, so none
+/// waits for another. The GIL guards those that are idle.
+class BorrowedRunner {
+ public:
+  BorrowedRunner(Device& device, void* stream) : idle_(&idle_runners()[{&device, stream}]) {
+    if (idle_->empty()) {
+      runner_ = std::make_unique<EagerRunner>(device.name(), stream, Policy{.warn = warn_in_python});
+    } else {
+      runner_ = std::move(idle_->back());
+      idle_->pop_back();
+    }
+  }
+  BorrowedRunner(const BorrowedRunner&) = delete;
+  BorrowedRunner& operator=(const BorrowedRunner&) = delete;
+  ~BorrowedRunner() { idle_->push_back(std::move(runner_)); }
 
-  std::recursive_mutex mutex;  ///< A provider written in Python may call an operator.
-  EagerRunner runner;
+  EagerRunner* operator->() const { return runner_.get(); }
+
+ private:
+  using Runners = std::vector<std::unique_ptr<EagerRunner>>;
+  using RunnersByStream = std::map<std::pair<Device*, void*>, Runners>;
+
+  static RunnersByStream& idle_runners() {
+    static auto* const runners = new RunnersByStream();  // Never destroyed: a GPU's runtime may be gone by then.
+    return *runners;
+  }
+
+  Runners* idle_;
+  std::unique_ptr<EagerRunner> runner_;
 };
-
-SharedRunner& runner_for(Device& device, void* stream) {
-  static auto* const runners =
-      new std::map<std::pair<Device*, void*>, SharedRunner>();  // Never destroyed: a GPU's runtime may be gone by then.
-  return runners->try_emplace({&device, stream}, device, stream).first->second;
-}
 
 /// Reads one call's Python arguments into an operator's fields, and makes the tensors that the caller did not give.
 class PythonCall final : public Completion {
@@ -60,7 +76,7 @@ class PythonCall final : public Completion {
     const Buffer image = host_device().allocate(shape.product() * size_of(dtype));
     fill(Tensor::contiguous(host_device(), image.data(), dtype, shape), *given);
     std::tie(temporaries_.emplace_back(), field) = tensors_.create(dtype, shape);
-    Stream& stream = shared().runner.stream();
+    Stream& stream = runner()->stream();
     stream.upload(field.data(), image.data(), image.bytes());
     stream.synchronize();
     numbers_.erase(given);
@@ -70,12 +86,9 @@ class PythonCall final : public Completion {
     if (!numbers_.empty()) refuse("{} must be a tensor, got a number", numbers_.front().name);
   }
 
-  SharedRunner& shared() const {
-    uintptr_t handle = 0;
-    if (stream_.is_none()) return runner_for(tensors_.device(), tensors_.current_stream());
-    require(&tensors_.device() != &host_device(), "stream is for GPU tensors");
-    require(nb::try_cast(stream_, handle), "stream must be a stream's handle, as a whole number");
-    return runner_for(tensors_.device(), reinterpret_cast<void*>(handle));  // NOLINT(*-no-int-to-ptr)
+  const BorrowedRunner& runner() {
+    if (!runner_) runner_.emplace(tensors_.device(), stream_handle());
+    return *runner_;
   }
 
   const nb::list& results() const { return results_; }
@@ -86,6 +99,14 @@ class PythonCall final : public Completion {
     std::string_view name;
     nb::handle value;
   };
+
+  void* stream_handle() const {
+    if (stream_.is_none()) return tensors_.current_stream();
+    uintptr_t handle = 0;
+    require(&tensors_.device() != &host_device(), "stream is for GPU tensors");
+    require(nb::try_cast(stream_, handle), "stream must be a stream's handle, as a whole number");
+    return reinterpret_cast<void*>(handle);  // NOLINT(*-no-int-to-ptr)
+  }
 
   static void fill(const Tensor& target, const Number& number) {
     int64_t whole = 0;
@@ -101,6 +122,7 @@ class PythonCall final : public Completion {
 
   nb::handle stream_;
   ForeignTensors tensors_;
+  std::optional<BorrowedRunner> runner_;
   std::vector<Number> numbers_;
   std::vector<nb::object> temporaries_;
   nb::list results_;
@@ -112,7 +134,7 @@ nb::list run(const nb::tuple& values, nb::handle provider, nb::handle stream) {
   Op args;
   PythonCall call(stream);
   std::optional<std::string> only;
-  SharedRunner* shared = nullptr;
+  const BorrowedRunner* runner = nullptr;
   try {
     require(values.size() == std::tuple_size_v<decltype(Op::fields())>, "has another number of arguments");
     size_t next = 0;
@@ -120,14 +142,13 @@ nb::list run(const nb::tuple& values, nb::handle provider, nb::handle stream) {
     complete(args, call);
     call.refuse_unused_numbers();
     if (!provider.is_none()) only = nb::str(provider).c_str();
-    shared = &call.shared();
+    runner = &call.runner();
   } catch (const InvalidInput& error) {
     refuse("{}: {}", Op::kName, error.what());
   }
   {
     const nb::gil_scoped_release unlocked;
-    const std::scoped_lock lock(shared->mutex);
-    shared->runner.run(args, only);
+    (*runner)->run(args, only);
   }
   return call.results();
 }

@@ -1,6 +1,7 @@
 """Tenon runs Llama and Qwen checkpoints through canonical operators."""
 
 from tenon import ops
+from tenon._frontend import TextPrompt, TokensPrompt
 from tenon._llm import LLM
 from tenon._native import Tensor
 from tenon._outputs import CompletionOutput, Logprob, RequestOutput
@@ -15,6 +16,8 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Tensor",
+    "TextPrompt",
+    "TokensPrompt",
     "load_plugin",
     "ops",
     "provider",

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from tenon._arguments import token_ids
 from tenon._chat_template import ChatTemplate, Message
@@ -12,6 +12,14 @@ from tenon._sampling import GenerationDefaults, SamplingParams, stop_strings
 from tenon._tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
 
 
 class Frontend:

@@ -1,5 +1,6 @@
 """The offline engine."""
 
+import importlib.util
 import logging
 import os
 import secrets
@@ -91,6 +92,7 @@ class LLM:
         _native.check_config(folder, options.hf_overrides)
         text_folder = folder if tokenizer in (None, model) else find(tokenizer, weights=False, tokenizer=True)
         text_codec = None if skip_tokenizer_init else Tokenizer(text_folder)
+        self._text_folder = None if skip_tokenizer_init else text_folder
         defaults = GenerationDefaults(folder)
         self._engine = _load(options)
         self._frontend = Frontend(self._engine, text_codec, defaults)
@@ -134,6 +136,15 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
         return self._run(batch, render, sampling_params, use_tqdm=use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The checkpoint's tokenizer as a Transformers object, as in vLLM. Tenon itself does not use that."""
+        if self._text_folder is None:
+            raise ValueError("get_tokenizer needs the tokenizer, but skip_tokenizer_init is set")
+        if importlib.util.find_spec("transformers") is None:
+            raise ValueError("get_tokenizer returns a Transformers tokenizer: pip install transformers")
+        transformers = importlib.import_module("transformers")
+        return transformers.AutoTokenizer.from_pretrained(self._text_folder, trust_remote_code=False)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings of the checkpoint's generation_config.json."""

@@ -26,6 +26,9 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     """The stop string, or the one of `stop_token_ids`, that ended it."""
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass
 class RequestOutput:

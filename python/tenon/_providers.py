@@ -85,11 +85,14 @@ def _import_file(file: Path) -> None:
     assert spec is not None
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     generation = _native.plugin_generation()
+    sys.path.insert(0, str(file.parent))  # As for a script, so that it can import the files beside it.
     try:
         # Not through the loader, whose bytecode cache misses an edit made within the same second.
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     except Exception as error:
         raise ValueError(f"plug-in {file}: {_describe(error)}") from error
+    finally:
+        sys.path.remove(str(file.parent))
     if _native.plugin_generation() == generation:
         raise ValueError(f"plug-in {file} has no function under @tenon.provider")
 

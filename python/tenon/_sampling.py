@@ -84,6 +84,9 @@ class SamplingParams:
             raise ValueError("stop strings need detokenize=True")
         native_params(self).check()
 
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
 
 def stop_strings(params: SamplingParams) -> list[str]:
     strings = [params.stop] if isinstance(params.stop, str) else [] if params.stop is None else params.stop

@@ -14,9 +14,11 @@ _ACCEPTED_VALUES: dict[str, tuple[object, ...]] = {
     "enable_lora": (False,),
     "generation_config": ("auto",),
     "kv_cache_dtype": ("auto",),
+    "max_logprobs": (20,),
     "pipeline_parallel_size": (1,),
     "quantization": (),
     "runner": ("auto", "generate"),
+    "speculative_config": (),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto",),
 }

@@ -34,6 +34,32 @@ void add_add(Cases& cases) {
   }
 }
 
+void add_in_place(Cases& cases) {
+  for (const bool into_input : {true, false}) {
+    cases.push_back({text("with a NaN, into {}", into_input ? "input" : "other"), [=](Operands& o) {
+                       ops::Add add{o.normal({70, 5}), o.normal({70, 5}), -2};
+                       set(add.input, 7, NAN);
+                       add.out = into_input ? add.input : add.other;
+                       return add;
+                     }});
+  }
+}
+
+/// A NaN must reach the results that depend on it, and no others.
+void add_nans(Cases& cases) {
+  const auto spoilt = [](Operands& o) {
+    const Tensor rows = o.normal({3, 32});
+    set(rows, 35, NAN);
+    return rows;
+  };
+  const std::string name = "a NaN in one row";
+  cases.push_back({name, [=](Operands& o) { return ops::SiluAndMul{o.blank({3, 16}), spoilt(o)}; }, 2});
+  cases.push_back({name, [=](Operands& o) { return ops::RmsNorm{o.blank({3, 32}), spoilt(o), o.normal({32}), 1e-6}; }});
+  cases.push_back(
+      {name, [=](Operands& o) { return ops::FusedAddRmsNorm{spoilt(o), o.normal({3, 32}), o.normal({32}), 1e-6}; }});
+  cases.push_back({name, [=](Operands& o) { return ops::Linear{spoilt(o), o.normal({9, 32}), {}, o.blank({3, 9})}; }});
+}
+
 void add_other_dtypes(Cases& cases) {
   for (const DType dtype : {kUInt8, kBool, kUInt32, kInt8, kInt16, kFloat64}) {
     for (const int64_t width : {5, 32}) {
@@ -271,16 +297,17 @@ void add_linear(Cases& cases) {
 }
 
 void add_rows(Cases& cases) {
-  for (const Dims& shape : {Dims{1, 1}, {3, 37}, {0, 8}, {3, 4, 128}, {2, 2, 3, 64}, {9, 4104}}) {
+  for (const Dims& shape : {Dims{1, 1}, {3, 37}, {0, 8}, {3, 4, 128}, {2, 2, 3, 64}, {9, 4104}, {300, 8}}) {
     for (const double deviation : {1e-3, 1.0, 5e3}) {
       const std::string name = text("{} of deviation {}", shape, deviation);
+      const double epsilon = shape.size() == 2 ? 1e-6 : 1e-5;
       const auto weight = [=](Operands& o) { return deviation == 1 ? Tensor() : o.normal({shape[-1]}); };
       cases.push_back({name, [=](Operands& o) {
-                         return ops::RmsNorm{o.blank(shape), o.normal(shape, deviation), weight(o), 1e-5};
+                         return ops::RmsNorm{o.blank(shape), o.normal(shape, deviation), weight(o), epsilon};
                        }});
       cases.push_back({name, [=](Operands& o) {
                          return ops::FusedAddRmsNorm{o.normal(shape, deviation), o.normal(shape, deviation), weight(o),
-                                                     1e-5};
+                                                     epsilon};
                        }});
       cases.push_back({name,
                        [=](Operands& o) {
@@ -318,6 +345,12 @@ void add_rotary(Cases& cases) {
                                                    /*inverse=*/true};
                      }});
   }
+  cases.push_back({"many tokens, late positions", [](Operands& o) {
+                     std::vector<double> positions = o.shuffled(4200);
+                     positions.resize(70);
+                     return ops::RotaryEmbedding{o.list(kInt64, positions), o.normal({70, 4}), o.normal({70, 2}), 2,
+                                                 o.normal({4200, 2})};
+                   }});
   for (const int64_t size : {16, 64, 128}) {
     for (const bool norm : {false, true}) {
       cases.push_back({text("heads of {}, norm {}", size, norm),
@@ -345,8 +378,8 @@ void add_rotary(Cases& cases) {
 
 std::vector<Case> dense_cases() {
   Cases cases;
-  for (const auto add : {add_add, add_other_dtypes, add_conversions, add_copies, add_sampling, add_draws, add_quantiles,
-                         add_linear, add_rows, add_rotary})
+  for (const auto add : {add_add, add_in_place, add_nans, add_other_dtypes, add_conversions, add_copies, add_sampling,
+                         add_draws, add_quantiles, add_linear, add_rows, add_rotary})
     add(cases);
   return cases;
 }

@@ -48,6 +48,9 @@ void check_request(std::span<const TokenId> prompt, const SamplingParams& params
           "the prompt has {} tokens, but max_model_len is {} and must leave room for the answer", prompt.size(),
           max_model_len);
   check_params(params);
+  require(params.min_tokens <= max_model_len - std::ssize(prompt),
+          "min_tokens is {}, but max_model_len {} leaves room for only {} after the prompt", params.min_tokens,
+          max_model_len, max_model_len - std::ssize(prompt));
   check_logprobs(params, vocab_size);
   const auto check_token = [&](std::string_view owner, TokenId token) {
     require(token >= 0 && token < vocab_size, "{} holds token id {}, outside the vocabulary of {}", owner, token,

@@ -3,6 +3,7 @@
 #include "plan/build_selection.h"
 #include "plan/libraries.h"
 #include "plan/modules.h"
+#include "plan/overlap.h"
 #include "plan/plugins.h"
 
 namespace tenon {
@@ -33,17 +34,14 @@ void append_tensor(std::string& signature, const Tensor& tensor) {
 class EagerRunner::AdapterSink final : public CallSink {
  public:
   AdapterSink(EagerRunner& runner, const std::optional<std::string>& provider)
-      : runner_(&runner), provider_(&provider), first_temporary_(runner.temporaries_in_use_) {}
-  AdapterSink(const AdapterSink&) = delete;
-  AdapterSink& operator=(const AdapterSink&) = delete;
-  ~AdapterSink() override { runner_->temporaries_in_use_ = first_temporary_; }
+      : runner_(&runner), provider_(&provider) {}
 
   void call(Call call) override { runner_->run(call, *provider_); }
 
   Tensor temporary(DType dtype, const Dims& shape) override {
     std::deque<Arena>& arenas = runner_->temporaries_;
-    if (runner_->temporaries_in_use_ == arenas.size()) arenas.emplace_back(runner_->device(), runner_->stream());
-    Arena& arena = arenas[runner_->temporaries_in_use_++];
+    if (num_temporaries_ == arenas.size()) arenas.emplace_back(runner_->device(), runner_->stream());
+    Arena& arena = arenas[num_temporaries_++];
     arena.reserve(shape.product() * size_of(dtype));
     return Tensor::contiguous(runner_->device(), arena.data(), dtype, shape);
   }
@@ -62,7 +60,7 @@ class EagerRunner::AdapterSink final : public CallSink {
  private:
   EagerRunner* runner_;
   const std::optional<std::string>* provider_;
-  size_t first_temporary_;
+  size_t num_temporaries_ = 0;
 };
 
 EagerRunner::EagerRunner(std::string_view device, void* stream, Policy policy)
@@ -87,7 +85,7 @@ void EagerRunner::sign(const Call& call, const std::optional<std::string>& provi
   if (provider) signature_.append("=").append(*provider);
 }
 
-std::shared_ptr<Prepared> EagerRunner::prepare(const Call& call, const std::optional<std::string>& provider) {
+std::unique_ptr<Prepared> EagerRunner::prepare(const Call& call, const std::optional<std::string>& provider) {
   call.check();
   if (!provider && policy_.selection.find(call.name()) == nullptr) {
     return default_selector_.choose(call).provider->prepare(call);
@@ -103,18 +101,18 @@ std::shared_ptr<Prepared> EagerRunner::prepare(const Call& call, const std::opti
 void EagerRunner::run(const Call& call, const std::optional<std::string>& provider) {
   if (call.is_fused()) {
     call.check();
+    check_overlap(call);
     AdapterSink sink(*this, provider);
     return call.decompose(sink);
   }
   sign(call, provider);
   auto found = prepared_.find(signature_);
   if (found == prepared_.end()) {
-    std::shared_ptr<Prepared> fresh = prepare(call, provider);
-    sign(call, provider);  // Preparing may have loaded a plug-in, or made calls of its own.
     if (prepared_.size() >= kMostPrepared) prepared_.clear();
-    found = prepared_.emplace(signature_, std::move(fresh)).first;
+    found = prepared_.emplace(signature_, prepare(call, provider)).first;
   }
-  const std::shared_ptr<Prepared> prepared = found->second;
+  check_overlap(call);
+  const Prepared* prepared = found->second.get();
   workspace_.reserve(prepared->workspace_bytes());  // On every call, since an earlier attempt may have failed.
   prepared->run(call, {*stream_, workspace_.data()});
 }

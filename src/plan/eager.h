@@ -9,7 +9,7 @@
 namespace tenon {
 
 /// Runs single calls at once, outside any plan, on one stream. A call that is like an earlier one in all but its
-/// tensors' addresses is neither checked nor prepared again. A provider may itself call the runner that runs it.
+/// tensors' addresses is neither checked nor prepared again.
 class EagerRunner {
  public:
   /// `stream` is a vendor's, which someone else owns. Null is the default stream.
@@ -25,7 +25,7 @@ class EagerRunner {
   class AdapterSink;
 
   void sign(const Call& call, const std::optional<std::string>& provider);
-  std::shared_ptr<Prepared> prepare(const Call& call, const std::optional<std::string>& provider);
+  std::unique_ptr<Prepared> prepare(const Call& call, const std::optional<std::string>& provider);
 
   Registry native_;
   Device* device_;
@@ -34,10 +34,9 @@ class EagerRunner {
   Selector default_selector_;
   Arena workspace_;
   std::string signature_;
-  std::unordered_map<std::string, std::shared_ptr<Prepared>> prepared_;
+  std::unordered_map<std::string, std::unique_ptr<Prepared>> prepared_;
   /// Adapters' memory. The stream's order makes it safe to lend a temporary again at once.
   std::deque<Arena> temporaries_;
-  size_t temporaries_in_use_ = 0;
   std::map<std::string, Buffer> constants_;
 };
 

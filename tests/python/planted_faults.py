@@ -131,3 +131,31 @@ def one_past_the_end(input, other, *, alpha, out):
     result = view(ops.add(input, other, alpha=alpha, out=out))
     if result.numel() > 0 and result.is_contiguous():
         ctypes.memset(result.data_ptr() + result.nbytes, 0, 1)
+
+
+@fault("rms_norm")
+def fixed_epsilon(out, input, weight, epsilon, stream):
+    ops.rms_norm(out, input, weight, 1e-5, stream=stream)
+
+
+@fault("silu_and_mul")
+def first_16_rows_only(out, input):
+    ops.silu_and_mul(view(out)[:16], view(input)[:16])
+
+
+@fault("silu_and_mul")
+def nan_becomes_zero(out, input):
+    ops.silu_and_mul(view(out), input)
+    view(out).nan_to_num_(0)
+
+
+@fault("rotary_embedding")
+def positions_of_one_byte(stream, positions, **arguments):
+    ops.rotary_embedding(view(positions) % 256, **arguments, stream=stream)
+
+
+@fault("add")
+def clears_its_output_first(input, other, *, alpha, out):
+    if "float" in out.dtype:
+        view(out).zero_()
+    ops.add(view(input), other, alpha=alpha, out=out)

@@ -94,3 +94,36 @@ def test_a_mistake_is_named(call, message):
 def test_falling_back_to_the_reference_warns(caplog):
     assert ops.linear(X, torch.ones(4, 3).T).tolist() == [[4] * 3] * 2
     assert "so the slow reference runs it" in caplog.text
+
+
+def test_an_output_that_overlaps_an_input_is_refused(device):
+    a, index = torch.arange(4.0, device=device), torch.tensor([3, 2, 1, 0], device=device)
+    square = a.view(2, 2)
+    for call in (
+        lambda: ops.add(a[:-1], a[:-1], out=a[1:]),
+        lambda: ops.index_select(a, 0, index, out=a),
+        lambda: ops.copy_(square, square.T),
+        lambda: ops.silu_and_mul(a[2:], a),
+    ):
+        with pytest.raises(ValueError, match="is written, but shares memory with"):
+            call()
+    assert ops.add(a, a, out=a).tolist() == [0, 2, 4, 6]
+    assert ops.copy_(square[:, 0], square[:, 1]).tolist() == [2, 6]
+
+
+def test_attention_on_the_cpu_refuses_lengths_and_pages_that_are_out_of_range():
+    q, cache = torch.ones(1, 3, 1, 8), torch.ones(1, 4, 1, 8)
+
+    def ints(*values):
+        return torch.tensor(values, dtype=torch.int32)
+
+    for call in (
+        lambda: ops.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=9),
+        lambda: ops.flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=2),
+        lambda: ops.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=2, block_table=ints([1])),
+        lambda: ops.flash_attn_with_kvcache(q, cache, cache, cache_batch_idx=ints(-1)),
+        lambda: ops.flash_attn_varlen_func(q[0], cache[0], cache[0], ints(0, 3), ints(0, 5), 3, 5),
+        lambda: ops.flash_attn_varlen_func(q[0], cache[0], cache[0], ints(0, 3), ints(0, 4), 2, 4),
+    ):
+        with pytest.raises(ValueError, match="out of range"):
+            call()

@@ -243,3 +243,17 @@ print(*{line.split("/")[-1] for line in open("/proc/self/maps")}, *sys.modules, 
     loaded = subprocess.check_output([sys.executable, "-c", script, checkpoint, device], text=True).split()
     assert f"libtenon_{device}.so" in loaded
     assert [name for name in loaded if re.search("torch|libc10|transformers", name)] == []
+
+
+def test_common_idioms_of_vllm_scripts(checkpoint):
+    llm = open_llm(checkpoint, speculative_config=None, max_logprobs=20)
+    messages = [{"role": "user", "content": "Hello"}]
+    ids = llm.get_tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    params = tenon.SamplingParams(temperature=0, stop=["x"])
+    copy = params.clone()
+    assert (copy == params, copy.stop is params.stop) == (True, False)
+    (result,) = llm.generate(tenon.TokensPrompt(prompt_token_ids=ids), copy)
+    assert result.outputs == llm.chat(messages, params)[0].outputs
+    assert result.outputs[0].finished()
+    with pytest.raises(ValueError, match="min_tokens is 600, but max_model_len 600 leaves room for only"):
+        llm.generate("a", tenon.SamplingParams(min_tokens=600, max_tokens=None))

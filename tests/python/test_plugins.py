@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -302,3 +303,28 @@ def test_conform_filters_by_dtype_and_size_and_never_passes_on_nothing():
     for flags, cause in [(["--size=3"], "nothing was tested"), (["--provider=x"], "no provider 'x'")]:
         done = run_tenon("conform", "rms_norm", "--device=cpu", *flags, check=False)
         assert (done.returncode, cause in done.stderr) == (1, True)
+
+
+def test_conform_fails_a_provider_that_declines_everything_and_names_the_case_of_a_crash(tmp_path):
+    flags = ["conform", "silu_and_mul", "--device=cpu", "--plugin"]
+    done = run_tenon(*flags, c_example(tmp_path, "out->rank == 2", "out->rank == 9"), check=False)
+    assert (done.returncode, "it declined every case: takes only float32" in done.stdout) == (1, True)
+    done = run_tenon(*flags, c_example(tmp_path, "(float*)out->data +", "(float*)16 +"), check=False)
+    assert done.returncode != 0
+    assert "a provider crashed in the case 'silu_and_mul (" in done.stderr
+
+
+def test_a_provider_can_call_operators_from_another_thread():
+    @tenon.provider("add", name="threaded", device="cpu")
+    def add(input, other):
+        return ThreadPoolExecutor().submit(tenon.ops.add, input, other).result(timeout=20)
+
+    assert view(tenon.ops.add(torch.ones(2), torch.ones(2), provider="threaded")).tolist() == [2, 2]
+
+
+def test_a_python_file_can_import_the_one_beside_it(tmp_path):
+    (tmp_path / "kernels_beside.py").write_text("def first(input, other): return input")
+    source = "import tenon, kernels_beside\ntenon.provider('add', name='beside', device='cpu')(kernels_beside.first)"
+    (tmp_path / "plugin.py").write_text(source)
+    tenon.load_plugin(tmp_path / "plugin.py")
+    assert view(tenon.ops.add(torch.ones(1), torch.ones(1), provider="beside")).item() == 1

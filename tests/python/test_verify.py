@@ -34,6 +34,11 @@ FAULTS = {
     "negative_slot_wraps": ("reshape_and_cache_flash", "key_cache: element", (0, "prefill")),
     "last_of_equals": ("argmax", "out: element", None),
     "varies_between_runs": ("embedding", "element", (None, "prefill")),
+    "fixed_epsilon": ("rms_norm", "out: element", None),
+    "first_16_rows_only": ("silu_and_mul", "out: element", (0, "prefill")),
+    "nan_becomes_zero": ("silu_and_mul", "is 0, not", None),
+    "positions_of_one_byte": ("rotary_embedding", "query: element", None),
+    "clears_its_output_first": ("add", "out: element", None),
     "one_past_the_end": ("add", "at byte 1 after out", None),
 }
 
@@ -121,6 +126,13 @@ def test_no_false_alarm_on_aten(run, loud_layer, tmp_path, dtype):
     assert run("verify", "--model", loud_layer, "--dtype", dtype, "--against=aten.json", "--max-tokens=8")["ok"]
 
 
+def test_a_selected_provider_that_never_ran_gets_a_warning(run, checkpoint, device, tmp_path, caplog):
+    tenon.provider("argmax", name="shy", device=device, supports=lambda: "is shy")(lambda *arguments: None)
+    (tmp_path / "ops.json").write_text('{"argmax": {"implementations": [0, "shy"], "prefer": "shy"}}')
+    assert run("verify", "--model", checkpoint, "--ops=ops.json", "--max-tokens=1")["ok"]
+    assert "argmax on shy is selected, but never ran" in caplog.text
+
+
 def test_a_saved_call_replays_its_fault(run, planted, checkpoint, device):
     first = run("verify", "--model", checkpoint, "--dtype=bfloat16", *planted("ignored_stride"))["first_bad"]
     with safetensors.safe_open(first["saved"], "pt", device) as file:
@@ -176,6 +188,7 @@ def test_the_command_prints_the_wrong_call_and_exits_with_1(planted, checkpoint,
         (["--report=r.html"], "--report goes with --against"),
         (["--against=transformer"], "transformer is no file"),
         (["--save=no/such/folder/f"], "cannot be written"),
+        (["--against=transformers", "--prompt=a", "--max-tokens=2"], "more than 16 tokens"),
         (["--max-tokens=5000"], "at most 2048 tokens"),
         (["--skip-tokenizer-init", "--prompt="], "the prompt is empty"),
         (["--skip-tokenizer-init", "--prompt=1 999"], "outside the vocabulary"),

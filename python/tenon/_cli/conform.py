@@ -37,6 +37,7 @@ def conform(
 
     setting = ["--device", inventory.device, *(word for plugin in plugins or [] for word in ("--plugin", plugin))]
     failures = [_smallest_failure(tally, setting) for tally in tallies if tally.failures]
+    failures += _never_ran(tallies)
     if as_json:
         keys = ("op", "provider", "slot", "kernel", "passed", "declined")
         rows = [{key: getattr(tally, key) for key in keys} | {"failed": len(tally.failures)} for tally in tallies]
@@ -58,6 +59,17 @@ def _smallest_failure(tally: _native.Tally, setting: list[str]) -> dict[str, Any
     }
 
 
+def _never_ran(tallies: list[_native.Tally]) -> list[dict[str, Any]]:
+    """A provider that declined everything has proved nothing. A native kernel may leave a case to its fellows."""
+    tested = {tally.provider for tally in tallies if tally.passed or tally.failures}
+    return [
+        {key: getattr(tally, key) for key in ("op", "provider", "slot", "kernel")}
+        | {"case": None, "fault": f"it declined every case: {tally.first_refusal}", "repeat": None}
+        for tally in tallies
+        if tally.declined and tally.provider not in tested
+    ]
+
+
 def _print_report(tallies: list[_native.Tally], failures: list[dict[str, Any]]) -> None:
     print_table(
         ["operator", "provider", "kernel", "passed", "failed", "declined", "first reason"],
@@ -67,9 +79,9 @@ def _print_report(tallies: list[_native.Tally], failures: list[dict[str, Any]]) 
         ],
     )
     for failure in failures:
-        print(
-            "\nFAILED {op} on {provider}/{kernel}\n"
-            "  smallest case: {case}\n  fault: {fault}\n  repeat: {repeat}".format_map(failure)
-        )
+        print("\nFAILED {op} on {provider}/{kernel}".format_map(failure))
+        for label, key in (("smallest case", "case"), ("fault", "fault"), ("repeat", "repeat")):
+            if failure[key] is not None:
+                print(f"  {label}: {failure[key]}")
     if not failures:
         print(f"\nAll {sum(tally.passed for tally in tallies)} runs agree with the reference.")

@@ -114,6 +114,8 @@ def _check_calls(subject: _Subject, max_tokens: int, save: Path, *, as_json: boo
 
     with tqdm(desc="Checking", unit="call", disable=None, leave=False) as bar:
         run = _native.check_calls(subject.options, subject.prompt, max_tokens, on_fault, bar.update)
+    if not faults:
+        _warn_of_unchecked(subject.options, {(op, provider) for op, provider, *_ in run["tallies"]})
     if as_json:
         checked = [
             dict(zip(("op", "provider", "calls", "share_of_allowed_error"), row, strict=True)) for row in run["tallies"]
@@ -130,6 +132,13 @@ def _check_calls(subject: _Subject, max_tokens: int, save: Path, *, as_json: boo
     return not faults
 
 
+def _warn_of_unchecked(options: _native.EngineOptions, checked: set[tuple[str, str]]) -> None:
+    for offer in _native.Inventory(options, [], []).offers():
+        if offer.selected and offer.provider != "native" and (offer.op, offer.provider) not in checked:
+            message = "%s on %s is selected, but never ran and was not checked; `tenon explain` says what did"
+            logging.getLogger("tenon").warning(message, offer.op, offer.provider)
+
+
 def _print_fault(fault: Mapping[str, Any]) -> None:
     parts = f" ({' + '.join(fault['parts'])})" if fault["parts"] else ""
     layer = "outside the layers" if fault["layer"] is None else f"layer {fault['layer']}"
@@ -142,7 +151,7 @@ def _print_fault(fault: Mapping[str, Any]) -> None:
 def _compare(subject: _Subject, max_tokens: int, against: str, page: Path | None, *, title: str, as_json: bool) -> bool:
     # These import NumPy, which no other command needs.
     from tenon._verify import judges  # noqa: PLC0415
-    from tenon._verify.comparison import compare  # noqa: PLC0415
+    from tenon._verify.comparison import LEAST_POSITIONS, compare  # noqa: PLC0415
     from tenon._verify.report import render_report, stage_name  # noqa: PLC0415
 
     options = subject.options
@@ -150,6 +159,8 @@ def _compare(subject: _Subject, max_tokens: int, against: str, page: Path | None
         judges.require_transformers()
     elif not Path(against).is_file():
         raise ValueError(f"--against takes 'transformers' or an ops.json, and {against} is no file")
+    if len(subject.prompt) + max_tokens <= LEAST_POSITIONS:
+        raise ValueError(f"--against needs more than {LEAST_POSITIONS} tokens in all to tell what the noise is")
     run = judges.run_tenon(options, subject.prompt, max_tokens)
     tokens = [*subject.prompt, *run.token_ids[:-1]]
 

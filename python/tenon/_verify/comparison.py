@@ -17,6 +17,7 @@ _LEAST_LOGIT_NOISE = 5e-4
 # positions do so in any program, where a router's near tie falls the other way.
 _SHARE_OF_POSITIONS = 0.25
 FAULT_FACTOR = 4
+LEAST_POSITIONS = 16
 
 
 @dataclass(frozen=True)
@@ -100,5 +101,5 @@ def _stage(
     def level(values: NDArray[np.float32]) -> float:
         return float(np.quantile(values, 1 - _SHARE_OF_POSITIONS, method="lower"))
 
-    phases = [phase for phase in np.split(errors, [prompt_length]) if len(phase) > 0]
+    phases = [errors, *(phase for phase in np.split(errors, [prompt_length]) if len(phase) >= LEAST_POSITIONS)]
     return Stage(layer, errors.tolist(), max(map(level, phases)), max(level(noises), _LEAST_NOISE))

@@ -52,14 +52,16 @@ void index_select(const Arguments& a) {
 }
 
 void linear(const Arguments& a) {
-  // As one matrix, so that the bias is added before the one rounding.
+  // As one matrix, so that the bias is added before the one rounding. Misaligned, cuBLAS may sum in half precision.
   const at::Tensor input = a["input"];
-  const at::Tensor rows = input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2);
+  const at::Tensor rows = aligned(input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2));
+  const at::Tensor weight = aligned(a["weight"]);
+  const auto bias = a.has("bias") ? std::optional(aligned(a["bias"])) : std::nullopt;
   at::Tensor out = a["out"];
   if (input.dim() == 2 && out.is_contiguous()) {
-    at::linear_out(out, rows, a["weight"], a.optional("bias"));
+    at::linear_out(out, rows, weight, bias);
   } else {
-    out.copy_(at::linear(rows, a["weight"], a.optional("bias")).view(out.sizes()));
+    out.copy_(at::linear(rows, weight, bias).view(out.sizes()));
   }
 }
 

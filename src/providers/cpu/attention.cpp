@@ -1,6 +1,7 @@
 #include "core/thread_pool.h"
 #include "ops/cache_append.h"
 #include "ops/flash_attn_varlen_func.h"
+#include "providers/cpu/attention_bounds.h"
 #include "providers/cpu/providers.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -196,6 +197,7 @@ struct TiledAttention : Kernel<Op> {
 
   TiledAttention() { this->workspace_bytes = thread_count() * static_cast<int64_t>(sizeof(Scratch)); }
   void run(const Op& args, const Launch& launch) const {
+    check_attention_bounds(Op::kName, args.problem());
     attend(args.problem(), reinterpret_cast<Scratch*>(launch.workspace));
   }
 };

@@ -7,6 +7,8 @@ namespace tenon::cuda {
 namespace {
 
 constexpr int kMostSkinnyRows = 32;
+// With fewer rows, much of a large square would be empty.
+constexpr int kLeastLargeRows = 512;
 
 template <int kSideOfSquare, int kWarpsAcross, int kTurnsInStage, int kStagesInRing>
 struct Tiling {
@@ -27,7 +29,7 @@ using Large = Tiling<128, 4, 2, 3>;
 using Medium = Tiling<64, 2, 2, 4>;
 using Small = Tiling<32, 2, 4, 4>;
 
-/// Copies a square's turns to shared memory, in the order of summation.
+/// Copies a square's turns to shared memory, in the order of summation. Zeros fill the last stage of a chain.
 template <class T, class Tiles>
 class TurnLoader {
  public:
@@ -43,15 +45,15 @@ class TurnLoader {
   __device__ void load_stage(typename Tiles::Turn* turns) {
 #pragma unroll
     for (int turn = 0; turn < Tiles::kTurns; ++turn) {
-      const int k = step_start_ + chain_ * kTurnDepth + lane_in_row() * kLaneDepth;
+      const int k = step_start_ + turn * kStepDepth + chain_ * kTurnDepth + lane_in_row() * kLaneDepth;
       const bool exists = chain_ < kChains && k < depth_;
 #pragma unroll
       for (int i = 0; i < 2 * kPasses; ++i) {
         copy_async(&turns[turn][i % 2][row(i / 2)][lane_in_row()], sources_[i % 2][i / 2] + (exists ? k : 0), exists);
       }
-      step_start_ += kStepDepth;
-      if (step_start_ >= depth_) step_start_ = 0, ++chain_;
     }
+    step_start_ += Tiles::kTurns * kStepDepth;
+    if (step_start_ >= depth_) step_start_ = 0, ++chain_;
     commit_copies();
   }
 
@@ -168,19 +170,15 @@ __global__ void __launch_bounds__(Tiles::kThreads) linear_mma_tiled_kernel(const
   TurnLoader<T, Tiles> loader(p, first_row, first_column);
   for (int stage = 0; stage < Tiles::kStages - 1; ++stage) loader.load_stage(slot_of(stage));
   WarpSums<T, Tiles> sums(p, first_row, first_column);
-  const auto turns_in_chain = static_cast<int>(ceil_div(p.depth, kStepDepth));
-  int turns_left = turns_in_chain;
-  for (int stage = 0; stage < kChains / Tiles::kTurns * turns_in_chain; ++stage) {
-    await_copy_groups<Tiles::kStages - 2>();
-    __syncthreads();  // This stage has arrived, and every warp is done with the one before it.
-    loader.load_stage(slot_of(stage + Tiles::kStages - 1));
+  for (int chain = 0, stage = 0; chain < kChains; ++chain) {
+    for (int k = 0; k < p.depth; k += Tiles::kTurns * kStepDepth, ++stage) {
+      await_copy_groups<Tiles::kStages - 2>();
+      __syncthreads();  // This stage has arrived, and every warp is done with the one before it.
+      loader.load_stage(slot_of(stage + Tiles::kStages - 1));
 #pragma unroll
-    for (int turn = 0; turn < Tiles::kTurns; ++turn) {
-      sums.multiply(slot_of(stage)[turn]);
-      if (--turns_left > 0) continue;
-      sums.end_chain();
-      turns_left = turns_in_chain;
+      for (int turn = 0; turn < Tiles::kTurns; ++turn) sums.multiply(slot_of(stage)[turn]);
     }
+    sums.end_chain();
   }
   await_copies();
   sums.store(p);
@@ -221,7 +219,8 @@ struct TiledLinear : Kernel<ops::Linear> {
         return true;
       };
       const int64_t most = 2 * traits().multiprocessors / 3;
-      if (!take_if_busy(Large(), most) && !take_if_busy(Medium(), most)) take_if_busy(Small(), 0);
+      if (params.rows >= kLeastLargeRows && take_if_busy(Large(), most)) return;
+      if (!take_if_busy(Medium(), most)) take_if_busy(Small(), 0);
     });
   }
 };
