@@ -49,7 +49,7 @@ double precision_of(DType dtype) {
 double Difference::error() const { return std::isnan(got - wanted) ? INFINITY : std::abs(got - wanted); }
 
 std::string Difference::describe() const {
-  const std::string values = text("element {} is {:.9g}, not {:.9g}", index, got, wanted);
+  std::string values = text("element {} is {:.9g}, not {:.9g}", index, got, wanted);
   if (allowed == 0 || std::isinf(error())) return values;
   return text("{}: off by {:.3g}, where {:.3g} is allowed", values, error(), allowed);
 }

@@ -165,7 +165,11 @@ TEST_P(KnownAnswers, AppendedKeysAreStoredRotated) {
   expect_near(op.out, {2, 3});
   EXPECT_EQ(download(keys), (Values{0, 0, -2, 1, 0, 0}));
   op.cache_seqlens = upload(kInt32, {1}, {2});
-  run(op);
+  if (device == &host_device()) {
+    EXPECT_TRUE(mentions(refusal_of(op), {"out of range", "room for 2"}));
+  } else {
+    run(op);
+  }
   EXPECT_EQ(download(keys), (Values{0, 0, -2, 1, 0, 0}));
   op.cache_seqlens = {};
   EXPECT_TRUE(mentions(refusal_of(op), {"k and v need cache_seqlens"}));

@@ -53,16 +53,17 @@ def test_random_mixes_give_one_result(tmp_path, device, experts):
     assert expected[0] != expected[1]
     cached, preempted = set(), set()
     for engine in range(20 if is_gpu else 4):
-        page, length = draw.choice([16, 32, 48, 256]), draw.choice([300, 512, 2048])
+        is_tight = engine % 2 == 0  # The pool then holds one sequence of the greatest length.
+        page, length = draw.choice([16, 32, 48, 256]), draw.choice([200, 300] if is_tight else [300, 512, 2048])
         llm = open_engine(
             block_size=page,
             max_model_len=length,
-            num_kv_blocks=-(-length // page) if engine % 2 == 0 else None,
+            num_kv_blocks=-(-length // page) if is_tight else None,
             max_num_batched_tokens=draw.choice([23, 64, 200, 4096]),
             max_num_seqs=draw.choice([9, 23]),
             enable_prefix_caching=engine % 4 != 3,
         )
-        for _ in range(10 if is_gpu else 3):
+        for _ in range(10 if is_gpu else 8):
             requests = [
                 (
                     {"prompt_token_ids": [*prompt["prompt_token_ids"][: draw.randrange(137)], draw.randrange(3000)]},
@@ -99,13 +100,11 @@ def test_a_seeded_request_cold_warm_and_uncached(checkpoint, device):
 
 def test_a_selected_provider_that_is_not_invariant_is_refused_by_name(checkpoint):
     for promise in (True, False):
-        register = tenon.provider("silu_and_mul", name="by_batch", device="cpu", batch_invariant=promise)
-        register(lambda out, input: tenon.ops.silu_and_mul(out, input, provider="native"))
-        selection = {"silu_and_mul": {"implementations": ["native", "by_batch"], "prefer": "by_batch"}}
+        register = tenon.provider("fused_add_rms_norm", name="by_batch", device="cpu", batch_invariant=promise)
+        register(lambda *arguments: tenon.ops.fused_add_rms_norm(*arguments, provider="native"))
+        selection = {"fused_add_rms_norm": {"implementations": ["native", "by_batch"], "prefer": "by_batch"}}
         if promise:
             assert generate(open_llm(checkpoint, ops=selection, deterministic=True), random_prompts(3))
         else:
-            with pytest.raises(
-                ValueError, match="silu_and_mul: ops selects the provider 'by_batch', which is not batch"
-            ):
+            with pytest.raises(ValueError, match="rms_norm: ops selects the provider 'by_batch', which is not batch"):
                 open_llm(checkpoint, ops=selection, deterministic=True)

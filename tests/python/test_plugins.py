@@ -1,4 +1,4 @@
-"""Users' own providers, in C, CUDA, Triton and Python. Plug-ins stay for the process, so each has a name of its own."""
+"""Users' own providers, in C, CUDA, Triton and Python. Plug-ins stay for the process, and an operator has 7 slots."""
 
 import json
 import re
@@ -239,7 +239,7 @@ def test_a_bad_file_is_refused(tmp_path, name, content, cause):
 
 
 def test_two_files_cannot_share_a_name_but_one_can_be_loaded_twice(tmp_path):
-    source = "\ufeffimport tenon\r\ntenon.provider('add', name='twice', device='cpu')(lambda a, b: a)\r\n"
+    source = "\ufeffimport tenon\r\ntenon.provider('gemm', name='twice', device='cpu')(lambda a, b: a)\r\n"
     for name in ("first.py", "second.py"):
         (tmp_path / name).write_text(source)
     tenon.load_plugin(tmp_path / "first.py")
@@ -286,7 +286,7 @@ def test_conform_gives_the_smallest_failure_and_a_command_that_repeats_it(tmp_pa
     report = json.loads(done.stdout)
     (failure,) = report["failures"]
     assert (done.returncode, report["ok"], failure["provider"]) == (1, False, "example_c")
-    assert re.fullmatch(r"silu_and_mul \(\[3, 37\].*\), float32, padded", failure["case"])
+    assert re.fullmatch(r"silu_and_mul \(a NaN in one row\), float32, padded", failure["case"])
     assert re.match(r"out: element \[[12], \d+\] is", failure["fault"])
     again = run_tenon(*shlex.split(failure["repeat"])[1:], check=False)
     assert again.returncode == 1

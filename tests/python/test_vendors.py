@@ -61,7 +61,8 @@ def test_a_model_on_a_library_is_right_and_traced_on_cuda(library, checkpoint, t
 
 @needs_gpu
 def test_a_model_on_the_portable_tier_is_right_on_cuda():
-    tests = [ROOT / "tests/python/test_right_answers.py", "-k", "cuda and (deterministic or half_types and qwen3-)"]
+    files = [ROOT / "tests/python/test_right_answers.py", ROOT / "tests/python/test_determinism.py"]
+    tests = [*files, "-k", "cuda and (bits_depend or half_types and qwen3-)"]
     command = [sys.executable, "-m", "pytest", "-q", *tests]
     subprocess.run(command, check=True, env=os.environ | {"TENON_KERNELS": "portable"})
 
