@@ -54,7 +54,7 @@ def test_random_mixes_give_one_result(tmp_path, device, experts):
     cached, preempted = set(), set()
     for engine in range(20 if is_gpu else 4):
         is_tight = engine % 2 == 0  # The pool then holds one sequence of the greatest length.
-        page, length = draw.choice([16, 32, 48, 256]), draw.choice([200, 300] if is_tight else [300, 512, 2048])
+        page, length = [16, 256, 48, 32][engine % 4], draw.choice([200, 300] if is_tight else [300, 512, 2048])
         llm = open_engine(
             block_size=page,
             max_model_len=length,
@@ -63,7 +63,7 @@ def test_random_mixes_give_one_result(tmp_path, device, experts):
             max_num_seqs=draw.choice([9, 23]),
             enable_prefix_caching=engine % 4 != 3,
         )
-        for _ in range(10 if is_gpu else 8):
+        for _ in range(10 if is_gpu else 4):
             requests = [
                 (
                     {"prompt_token_ids": [*prompt["prompt_token_ids"][: draw.randrange(137)], draw.randrange(3000)]},

@@ -31,7 +31,8 @@ FAULTS = {
     "residual_not_written": ("fused_add_rms_norm", "residual: element", (0, "prefill")),
     "clamped": ("silu_and_mul", None, (1, "prefill")),
     "input_used_as_scratch": ("silu_and_mul", "changed input", (0, "prefill")),
-    "negative_slot_wraps": ("reshape_and_cache_flash", "key_cache: element", (0, "prefill")),
+    # It wraps onto a slot that is in use, so on a GPU the two writes also race.
+    "negative_slot_wraps": ("reshape_and_cache_flash", "_cache", (0, "prefill")),
     "last_of_equals": ("argmax", "out: element", None),
     "varies_between_runs": ("embedding", "element", (None, "prefill")),
     "fixed_epsilon": ("rms_norm", "out: element", None),

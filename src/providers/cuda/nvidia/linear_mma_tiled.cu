@@ -33,10 +33,11 @@ using Small = Tiling<32, 2, 4, 4>;
 template <class T, class Tiles>
 class TurnLoader {
  public:
-  __device__ TurnLoader(const ProductParams<T>& p, int first_row, int first_column) : depth_(p.depth) {
+  __device__ TurnLoader(const ProductParams<T>& p, int first_row, int first_column)
+      : depth_(p.depth), rows_(p.rows - first_row) {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      // Rows and columns past the end repeat the last, and are not written.
+      // Nothing is written for rows and columns past the end.
       sources_[0][i] = p.input[min(first_row + row(i), p.rows - 1)];
       sources_[1][i] = p.weight[min(first_column + row(i), p.columns - 1)];
     }
@@ -49,7 +50,9 @@ class TurnLoader {
       const bool exists = chain_ < kChains && k < depth_;
 #pragma unroll
       for (int i = 0; i < 2 * kPasses; ++i) {
-        copy_async(&turns[turn][i % 2][row(i / 2)][lane_in_row()], sources_[i % 2][i / 2] + (exists ? k : 0), exists);
+        // If every block read the last row in place of those that it lacks, they would all queue for one line of L2.
+        const bool is_read = exists && (i % 2 == 1 || row(i / 2) < rows_);
+        copy_async(&turns[turn][i % 2][row(i / 2)][lane_in_row()], sources_[i % 2][i / 2] + (exists ? k : 0), is_read);
       }
     }
     step_start_ += Tiles::kTurns * kStepDepth;
@@ -66,6 +69,7 @@ class TurnLoader {
 
   const T* sources_[2][kPasses];
   int depth_;
+  int rows_;
   int chain_ = 0;
   int step_start_ = 0;
 };
