@@ -27,7 +27,9 @@ TEST_P(Conformance, EveryProviderMatchesTheReference) {
 }
 
 TEST_P(Conformance, TheReferenceRunsOnTheDevicesTensors) {
-  for (const Case& test_case : dense_cases()) {
+  std::vector<Case> cases = dense_cases();
+  std::ranges::move(token_cases(), std::back_inserter(cases));
+  for (const Case& test_case : cases) {
     Trial trial(test_case, DType::kBFloat16, Spacing::kPadded);
     if (trial.call().is_fused()) continue;
     const Trial::Outcome outcome = trial.run(reference_provider(), *device, *stream, false);

@@ -50,3 +50,9 @@ def test_the_core_library_links_only_the_system():
     linked = subprocess.check_output(["ldd", Path(_native.__file__).parent / "lib/libtenon.so"], text=True)
     assert "libstdc++" in linked
     assert not re.search("python|torch|cuda|cublas|hwy", re.sub(r"=>.*", "", linked))
+
+
+def test_every_operator_has_a_cpp_function_and_a_workload():
+    header, workloads = ((ROOT / path).read_text() for path in ("include/tenon/operators.h", "src/bench/workload.cpp"))
+    timed = {name.lower() for name in re.findall(r"return ops::(\w+)", workloads)}
+    assert [op for op in _native.OPERATORS if f"void {op}(" not in header or op.replace("_", "") not in timed] == []
