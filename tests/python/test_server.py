@@ -286,6 +286,7 @@ def test_a_field_that_cannot_be_honoured_is_named(server, fields, param, words):
         ("/v1/completions", {"prompt": "a " * 4_000_000}, 400, "far more, in 8000000 characters"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         ("/v1/completions", {"prompt": "a", "best_of": 2}, 400, "best_of"),
+        ("/v1/completions", {"prompt": [1] * 600_000}, 413, "limit of 524288 commas"),
         ("/v1/completions", b'{"prompt": "a", "top_p": NaN}', 400, "not valid"),
         ("/v1/completions", b'{"prompt": "\\ud800"}', 400, "not valid"),
         ("/v1/completions", b'{"prompt": "\xff"}', 400, "UTF-8"),

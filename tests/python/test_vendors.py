@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 
-from support import ROOT, assert_right_in_half, generate, open_llm, random_prompts, run_cli
+from support import ROOT, assert_right_in_half, generate, open_llm, random_prompts, run_cli, run_tenon
 from tenon import _modules
 
 ATTENTION = ("flash_attn_varlen_func", "flash_attn_with_kvcache")
@@ -57,6 +57,18 @@ def test_a_model_on_a_library_is_right_and_traced_on_cuda(library, checkpoint, t
     assert {event["args"]["provider"] for event in events if event["name"] in ATTENTION} == {library}
     if library == "flash_attn":
         BRING_UP["check_trace"](events)
+
+
+@needs_gpu
+@pytest.mark.parametrize("library", [pytest.param("flash_attn", marks=needs_flash_attn), "cudnn", "native"])
+def test_verify_raises_no_false_alarm_on_cuda(library, checkpoint, tmp_path):
+    """On the two libraries, and on the portable tier."""
+    (tmp_path / "ops.json").write_text(json.dumps(attention_on(library)))
+    tier = {"TENON_KERNELS": "portable"} if library == "native" else {}
+    for dtype in ["bfloat16"] if library == "flash_attn" else ["bfloat16", "float16"]:
+        flags = ["--model", checkpoint, "--device=cuda", "--dtype", dtype, "--ops=ops.json", "--json"]
+        report = json.loads(run_tenon("verify", *flags, env=os.environ | tier, cwd=tmp_path).stdout)
+        assert {row["provider"] for row in report["checked"] if row["op"] in ATTENTION} == {library}
 
 
 @needs_gpu

@@ -15,6 +15,8 @@ from tenon._server.errors import ApiError
 from tenon._server.protocol import Fields
 
 _MAX_BYTES = 8 << 20
+# Parsing and checking hold the GIL, and so pause every stream, for a time that grows with the number of values.
+_MAX_VALUES = 1 << 19
 _MAX_DEPTH = 200  # The parser's own.
 _SECONDS_TO_ARRIVE = 60
 # A larger body would hold up the event loop. A smaller one does not repay the way to a thread and back.
@@ -57,6 +59,8 @@ class Body:
         return await self.work(task)
 
     def _parse(self) -> dict[str, Any]:
+        if sum(map(self._content.count, b",]}")) > _MAX_VALUES:
+            raise ApiError(f"the body has more than the limit of {_MAX_VALUES} commas and closing brackets", status=413)
         try:
             content = pydantic_core.from_json(self._content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
