@@ -39,8 +39,10 @@ def conform(
     failures = [_smallest_failure(tally, setting) for tally in tallies if tally.failures]
     failures += _never_ran(tallies)
     if as_json:
-        keys = ("op", "provider", "slot", "kernel", "passed", "declined")
-        rows = [{key: getattr(tally, key) for key in keys} | {"failed": len(tally.failures)} for tally in tallies]
+        rows = [
+            _identify(tally) | {"passed": tally.passed, "declined": tally.declined, "failed": len(tally.failures)}
+            for tally in tallies
+        ]
         print(json.dumps({"ok": not failures, "failures": failures, "device": inventory.device, "providers": rows}))
     else:
         _print_report(tallies, failures)
@@ -48,23 +50,21 @@ def conform(
         raise typer.Exit(1)
 
 
+def _identify(tally: _native.Tally) -> dict[str, Any]:
+    return {"op": tally.op, "provider": tally.provider, "slot": tally.slot, "kernel": tally.kernel}
+
+
 def _smallest_failure(tally: _native.Tally, setting: list[str]) -> dict[str, Any]:
     failure = tally.failures[0]
     repeat = ["tenon", "conform", tally.op, "--provider", tally.provider, *setting, "--case", failure.label]
-    keys = ("op", "provider", "slot", "kernel")
-    return {key: getattr(tally, key) for key in keys} | {
-        "case": failure.label,
-        "fault": failure.fault,
-        "repeat": shlex.join(repeat),
-    }
+    return _identify(tally) | {"case": failure.label, "fault": failure.fault, "repeat": shlex.join(repeat)}
 
 
 def _never_ran(tallies: list[_native.Tally]) -> list[dict[str, Any]]:
     """A provider that declined everything has proved nothing. A native kernel may leave a case to its fellows."""
     tested = {tally.provider for tally in tallies if tally.passed or tally.failures}
     return [
-        {key: getattr(tally, key) for key in ("op", "provider", "slot", "kernel")}
-        | {"case": None, "fault": f"it declined every case: {tally.first_refusal}", "repeat": None}
+        _identify(tally) | {"case": None, "fault": f"it declined every case: {tally.first_refusal}", "repeat": None}
         for tally in tallies
         if tally.declined and tally.provider not in tested
     ]

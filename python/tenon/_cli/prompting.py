@@ -8,6 +8,13 @@ from tenon._cli.terminal import log
 from tenon._frontend import Frontend, Prompt
 
 
+def parse_token_ids(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not all(word.isdecimal() for word in words):
+        raise ValueError("with --skip-tokenizer-init, a prompt must be token ids, such as '1 2 3'")
+    return [int(word) for word in words]
+
+
 class Prompter:
     def __init__(self, frontend: Frontend, variables: Mapping[str, Any], *, raw: bool = False) -> None:
         self._frontend = frontend
@@ -20,10 +27,7 @@ class Prompter:
 
     def from_text(self, text: str) -> Prompt:
         if self._frontend.tokenizer is None:
-            words = text.replace(",", " ").split()
-            if not all(word.isdecimal() for word in words):
-                raise ValueError("with --skip-tokenizer-init, a prompt must be token ids, such as '1 2 3'")
-            return {"prompt_token_ids": [int(word) for word in words]}
+            return {"prompt_token_ids": parse_token_ids(text)}
         if self._is_raw:
             return text
         if self._frontend.tokenizer.chat_template is None:

@@ -14,6 +14,7 @@ from tenon import _native
 from tenon._arguments import assign, assign_selection, token_ids
 from tenon._cli.common import AsJson, Device, Plugins, SelectionFile, print_table
 from tenon._cli.options import Model
+from tenon._cli.prompting import parse_token_ids
 from tenon._hub import find_model
 from tenon._providers import load_plugins_for_model
 from tenon._tokenizer import Tokenizer
@@ -95,10 +96,7 @@ def _read_prompt(prompt: str | None, tokenizer: Tokenizer | None) -> tuple[list[
     if tokenizer is not None:
         ids = tokenizer.encode(_DEFAULT_PROMPT if prompt is None else prompt, add_special_tokens=True)
         return ids, lambda token: repr(tokenizer.decode([token])) if tokenizer.has_token(token) else str(token)
-    words = list(map(str, _DEFAULT_IDS)) if prompt is None else prompt.replace(",", " ").split()
-    if not all(word.isdecimal() for word in words):
-        raise ValueError("with --skip-tokenizer-init, a prompt must be token ids, such as '1 2 3'")
-    return token_ids("the prompt", map(int, words)), str
+    return token_ids("the prompt", _DEFAULT_IDS if prompt is None else parse_token_ids(prompt)), str
 
 
 def _check_calls(subject: _Subject, max_tokens: int, save: Path, *, as_json: bool) -> bool:
