@@ -26,7 +26,8 @@ else()
 endif()
 if(TENON_HAS_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    # Code for 90a, which has wgmma, loads on Hopper alone. Later cards compile the PTX of 80.
+    set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
   endif()
   # Headers that kernels see stay C++17, which is all that some vendors' compilers take.
   set(CMAKE_CUDA_STANDARD 17)

@@ -13,6 +13,7 @@ struct Traits {
   int multiprocessors;
   bool has_tensor_cores;  ///< NVIDIA's, with bfloat16, and asynchronous copies to feed them.
   bool has_dependent_launch;
+  bool has_wgmma;  ///< The loaded code was compiled for sm_90a.
 };
 
 /// Throws InvalidInput if the GPU cannot be used.
@@ -26,5 +27,6 @@ inline GPU(Stream_t) stream_of(const Launch& launch) { return static_cast<GPU(St
 /// The compute capability that the loaded code was compiled for, such as 80, which may be older than the card's.
 /// Throws InvalidInput if none loads.
 int nvidia_architecture(const DeviceProperties& properties);
+bool was_compiled_with_wgmma();
 
 }  // namespace tenon::cuda

@@ -1,9 +1,10 @@
-#include "providers/cuda/device.h"
+#include "providers/cuda/nvidia/hopper.cuh"
 
 namespace tenon::cuda {
 namespace {
 
-__global__ void probe_kernel() {}
+// No attribute of a kernel tells sm_90a from sm_90, so its bound on threads does.
+__global__ void __launch_bounds__(kHasWgmma ? kWarpgroupSize : kWarpSize) probe_kernel() {}
 
 }  // namespace
 
@@ -13,6 +14,12 @@ int nvidia_architecture(const DeviceProperties& properties) {
   require(status == cudaSuccess, "this build's kernels do not load on the {} ({}); build with CUDAARCHS={}{}",
           std::string_view(properties.name), cudaGetErrorString(status), properties.major, properties.minor);
   return probe.ptxVersion;
+}
+
+bool was_compiled_with_wgmma() {
+  cudaFuncAttributes probe{};
+  check(cudaFuncGetAttributes(&probe, probe_kernel), "reading a kernel's attributes");
+  return probe.maxThreadsPerBlock == kWarpgroupSize;
 }
 
 }  // namespace tenon::cuda

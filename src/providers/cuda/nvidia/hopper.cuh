@@ -1,0 +1,176 @@
+#pragma once
+
+#include "providers/cuda/nvidia/mma.cuh"
+#include "providers/cuda/nvidia/tensor_map.h"
+
+// Hopper's barriers, copy engine and warpgroups. A kernel that uses them puts its body under
+// `if constexpr (kHasWgmma)`, and is registered only if traits().has_wgmma.
+namespace tenon::cuda {
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+constexpr bool kHasWgmma = true;
+#else
+constexpr bool kHasWgmma = false;
+#endif
+
+constexpr int kWarpgroupSize = 4 * kWarpSize;
+constexpr int kMostSharedBytes = 227 << 10;
+
+/// Swizzled tiles start on a multiple of this in shared memory, and have rows of kSwizzleBytes.
+constexpr int kTileAlignment = 8 * kSwizzleBytes;
+
+/// The byte offset in a swizzled tile of a row's 16-byte chunk, which is one of 8.
+__device__ inline int swizzled(int row, int chunk) { return row * kSwizzleBytes + (chunk ^ row % 8) * kWideBytes; }
+
+/// The block's dynamic shared memory, for a kernel that has no static one.
+template <class Storage>
+__device__ Storage& shared_storage() {
+  extern __shared__ __align__(kTileAlignment) std::byte aligned_shared_memory[];
+  return *reinterpret_cast<Storage*>(aligned_shared_memory);
+}
+
+/// A barrier in shared memory. A phase ends when all its arrivals and expected bytes have come.
+class Barrier {
+ public:
+  /// One thread calls this, then publish_barriers, and the block synchronises.
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  /// Arrives, and makes the phase wait for copies of `bytes` too.
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  /// Arrives once this thread's earlier copy_async calls are done.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// Waits for the end of a phase, counted from 0. Only its parity matters, and phase -1 has ended.
+  __device__ void wait(int phase) {
+#if defined(TENON_TRAP_ON_HANG)
+    for (const int64_t start = clock64(); !has_ended(phase);) {
+      if (clock64() - start > int64_t{1} << 31) __trap();
+    }
+#else
+    while (!has_ended(phase)) {
+    }
+#endif
+  }
+
+  __device__ uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  __device__ bool has_ended(int phase) {
+    uint32_t ended = 0;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(address()), "r"(phase & 1)
+                 : "memory");
+    return ended != 0;
+  }
+
+  uint64_t state_;
+};
+
+__device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+/// Orders this thread's ordinary accesses to shared memory with those of wgmma and of the copy engine.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// __syncthreads for `threads` of the block. `id` is from 1 to 15.
+__device__ inline void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/// Counts toward sync_threads without waiting.
+__device__ inline void signal_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/// True in one lane of the warp, all of which must call it. Unlike a test of the lane, it lets the compiler keep a
+/// copy's operands in uniform registers.
+__device__ inline bool is_elected() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+/// Tells the compiler that a value is the same in the whole warp.
+__device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+/// A warpgroup gives up registers, so that another may claim them. The kernel needs __launch_bounds__(threads, 1).
+template <int kPerThread>
+__device__ void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kPerThread));
+}
+
+template <int kPerThread>
+__device__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kPerThread));
+}
+
+/// How soon the L2 cache gives up what a copy has read. The values are what createpolicy makes for a fraction of 1.
+enum class Eviction : uint64_t {
+  kNormal = 0x1000000000000000,
+  kFirst = 0x12F0000000000000,
+  kLast = 0x14F0000000000000,
+};
+
+/// Starts to copy contiguous bytes, which count toward `barrier`. Addresses and size are multiples of 16.
+__device__ inline void load_bulk(void* shared, const void* global, int bytes, Barrier& barrier,
+                                 Eviction eviction = Eviction::kNormal) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(barrier.address()), "l"(static_cast<uint64_t>(eviction))
+      : "memory");
+}
+
+__device__ inline void prefetch_bulk(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
+/// Starts to copy the map's box at `at`, innermost axis first. What lies outside the tensor becomes zeros, and the
+/// whole box counts toward `barrier`. The map must be a __grid_constant__ parameter.
+template <int kRank>
+__device__ void load_box(void* shared, const TensorMap& map, const int (&at)[kRank], Barrier& barrier,
+                         Eviction eviction = Eviction::kNormal) {
+#define TENON_LOAD_BOX(rank, coordinates, ...)                                                      \
+  asm volatile("cp.async.bulk.tensor." rank                                                         \
+               ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"                \
+               " [%0], [%1, {" coordinates "}], [%2], %3;" ::"r"(shared_address(shared)),           \
+               "l"(&map), "r"(barrier.address()), "l"(static_cast<uint64_t>(eviction)), __VA_ARGS__ \
+               : "memory")
+  if constexpr (kRank == 2) {
+    TENON_LOAD_BOX("2d", "%4, %5", "r"(at[0]), "r"(at[1]));
+  } else if constexpr (kRank == 3) {
+    TENON_LOAD_BOX("3d", "%4, %5, %6", "r"(at[0]), "r"(at[1]), "r"(at[2]));
+  } else if constexpr (kRank == 4) {
+    TENON_LOAD_BOX("4d", "%4, %5, %6, %7", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+  } else {
+    TENON_LOAD_BOX("5d", "%4, %5, %6, %7, %8", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+  }
+#undef TENON_LOAD_BOX
+}
+
+__device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+/// Stores four 8 x 8 matrices to shared memory, the reverse of load_matrices.
+template <bool kTransposed>
+__device__ void store_matrices(void* row, const uint32_t (&fragments)[4]) {
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+                 "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+                 "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+                 : "memory");
+  }
+}
+
+}  // namespace tenon::cuda

@@ -1,0 +1,46 @@
+#include "providers/cuda/nvidia/tensor_map.h"
+
+#include <array>
+
+#include "providers/cuda/device.h"
+
+namespace tenon::cuda {
+namespace {
+
+/// The runtime finds the driver's function, so the module loads on a machine that has no driver.
+decltype(&cuTensorMapEncodeTiled) find_encoder() {
+  constexpr unsigned kFirstVersion = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kFirstVersion, cudaEnableDefault),
+        "looking up the driver's tensor maps");
+  if (function == nullptr) throw Error("cuda: the driver has no tensor maps");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapAxis> axes) {
+  constexpr size_t kMostAxes = 5;
+  constexpr int64_t kLeastStrideBytes = 16;
+  static const auto encode = find_encoder();
+  std::array<cuuint64_t, kMostAxes> sizes{};
+  std::array<cuuint64_t, kMostAxes> stride_bytes{};
+  std::array<cuuint32_t, kMostAxes> box{};
+  const std::array<cuuint32_t, kMostAxes> steps{1, 1, 1, 1, 1};
+  cuuint32_t rank = 0;
+  for (const MapAxis& axis : axes) {
+    sizes.at(rank) = axis.size;
+    // The stride of an axis of one element may be anything, but the driver checks it.
+    stride_bytes.at(rank) = axis.size == 1 ? kLeastStrideBytes : axis.stride * size_of(dtype);
+    box.at(rank++) = axis.box;
+  }
+  TensorMap map;
+  const CUresult status = encode(
+      &map, dtype == DType::kBFloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16, rank,
+      const_cast<void*>(data), sizes.data(), &stride_bytes[1], box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) throw Error(text("cuda: making a tensor map failed with error {}", int{status}));
+  return map;
+}
+
+}  // namespace tenon::cuda

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <initializer_list>
+
+#include "core/dtype.h"
+
+namespace tenon::cuda {
+
+/// Describes a tensor to Hopper's copy engine, and the box that one copy moves.
+using TensorMap = CUtensorMap;
+
+constexpr int kSwizzleBytes = 128;
+
+struct MapAxis {
+  int64_t size;
+  int64_t stride;  ///< In elements: 1 on the first axis, and a multiple of 16 bytes on the others.
+  int box;         ///< At most 256.
+};
+
+/// For float16 or bfloat16 at an address that is a multiple of 16, with two to five axes, innermost first, none empty.
+/// A box's first axis is kSwizzleBytes long, and it lands in shared memory as a swizzled tile.
+TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapAxis> axes);
+
+}  // namespace tenon::cuda
