@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdio>
 #include <random>
+#include <utility>
 
 #include "engine/step_inputs.h"
 
@@ -33,11 +34,11 @@ class Workload {
   }
 
   void complete(const Schedule& schedule) {
+    scheduler.advance();
     for (const Chunk& chunk : schedule.chunks) {
       Sequence& sequence = *chunk.sequence;
-      if (chunk.samples()) sequence.tokens.push_back(next_token());
-      sequence.num_computed = chunk.end();
-      if (std::ssize(sequence.tokens) == sequence.max_length) scheduler.remove(sequence.id);
+      if (std::exchange(sequence.awaits_token, false)) sequence.tokens.back() = next_token();
+      if (sequence.is_at_max_length()) scheduler.remove(sequence.id);
     }
   }
 

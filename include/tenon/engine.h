@@ -125,7 +125,8 @@ class Engine {
   bool has_unfinished_requests() const;
   EngineStats stats() const;
 
-  /// Runs one batch. The result, which may be empty, is valid until the next step.
+  /// Runs one batch. On a GPU it only queues that batch, and gives the tokens of the one before.
+  /// The result, which may be empty, is valid until the next step.
   /// If it throws, every request is kept, and a later step computes it again.
   std::span<const TokenOutput> step();
 

@@ -84,6 +84,15 @@ std::optional<Delivery> collect(const OwnedLoop& loop, double patience_seconds) 
   return delivery;
 }
 
+/// Whether all are plain ints that a TokenId holds. For a long prompt, Python would take a third of a millisecond.
+bool are_token_ids(const nb::list& values) {
+  TokenId id = 0;
+  for (const nb::handle value : values) {
+    if (!PyLong_CheckExact(value.ptr()) || !nb::try_cast(value, id)) return false;
+  }
+  return true;
+}
+
 void bind_options(const nb::module_& module) {
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
@@ -208,6 +217,7 @@ void bind_engine(nb::module_& module) {
   bind_outputs(module);
   bind_explanation(module);
   bind_loop(module);
+  module.def("are_token_ids", &are_token_ids);
   module.def("check_config", [](const std::filesystem::path& folder, const std::string& hf_overrides) {
     read_config(folder, hf_overrides);
   });

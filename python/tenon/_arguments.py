@@ -48,7 +48,10 @@ def json_object(name: str, value: object) -> str:
 
 def token_ids(name: str, values: Iterable[Any]) -> list[int]:
     try:
-        ids = list(map(operator.index, values))
+        ids = list(values)
+        if _native.are_token_ids(ids):
+            return ids
+        ids = list(map(operator.index, ids))
     except TypeError:
         raise ValueError(f"{name} must be a list of whole numbers") from None
     if ids and (extreme := max(map(abs, ids))) > _MAX_TOKEN_ID:

@@ -4,13 +4,10 @@
 #include <cmath>
 
 namespace tenon {
-namespace {
 
 bool has_penalties(const SamplingParams& params) {
   return params.repetition_penalty != 1 || params.frequency_penalty != 0 || params.presence_penalty != 0;
 }
-
-}  // namespace
 
 void LogitAdjustments::update(const SamplingParams& params, std::span<const TokenId> tokens, int64_t prompt_length,
                               int64_t max_length) {

@@ -7,6 +7,9 @@
 
 namespace tenon {
 
+/// Whether the request's logits depend on which tokens it has so far.
+bool has_penalties(const SamplingParams& params);
+
 /// The tokens whose logits one request's biases, penalties and min_tokens change, as adjust_logits takes them.
 class LogitAdjustments {
  public:

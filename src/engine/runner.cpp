@@ -1,5 +1,7 @@
 #include "engine/runner.h"
 
+#include <utility>
+
 #include "models/rope.h"
 #include "plan/build_selection.h"
 #include "plan/libraries.h"
@@ -8,7 +10,9 @@
 namespace tenon {
 namespace {
 
-constexpr size_t kMaxPlans = 128;
+using enum HeadShape::Task;
+
+constexpr size_t kMaxPlansPerLane = 128;
 // A prompt is scored this many rows at a time, which bounds the memory of its logits.
 constexpr int64_t kScoredRows = 128;
 
@@ -19,22 +23,37 @@ Policy make_policy(const EngineOptions& options, Registry& registry, const Devic
   return policy;
 }
 
+bool needs_awaited_token(const Chunk& chunk) {
+  return chunk.sequence->awaits_token && has_penalties(chunk.sequence->params);
+}
+
 }  // namespace
 
-Runner::Runner(const EngineOptions& options, const Warn& warn)
+Runner::Runner(const EngineOptions& options, const Warn& warn, std::optional<bool> looks_ahead)
     : device_(&open_device(registry_, options.device, warn)),
       stream_(device_->create_stream()),
+      copies_(device_->create_stream()),
       selector_(registry_, make_policy(options, registry_, *device_, warn)),
       opened_(open_model(options.model, options.load_format, options.seed, warn, options.hf_overrides)),
       dtype_(options.dtype == "auto" ? config().dtype : parse_float_dtype(options.dtype)),
       limits_(requested_limits(options, config(), *device_, selector_.page_multiple())),
       captures_graphs_(!options.enforce_eager),
-      inputs_(*device_, limits_, limits_.max_model_len),
-      sampler_(*device_, std::max(limits_.max_num_seqs, kScoredRows)),
+      lanes_(make_lanes(looks_ahead.value_or(device_ != &host_device() && options.trace.empty()))),
       arena_(*device_, *stream_),
-      plans_(kMaxPlans),
+      plans_(kMaxPlansPerLane * lanes_.size()),
       weights_(opened_.model->weight_table()),
       needs_(choose_layouts()) {}
+
+std::vector<Runner::Lane> Runner::make_lanes(bool looks_ahead) const {
+  auto* const async = dynamic_cast<AsyncStream*>(stream_.get());
+  std::vector<Lane> lanes;
+  while (lanes.size() < (looks_ahead ? 2 : 1)) {
+    lanes.push_back({StepInputs(*device_, limits_, limits_.max_model_len),
+                     Sampler(*device_, std::max(limits_.max_num_seqs, kScoredRows)),
+                     async == nullptr ? nullptr : async->create_fence()});
+  }
+  return lanes;
+}
 
 void Runner::load(const EngineOptions& options, const Warn& warn) {
   limits_ = fit_to_memory(limits_, options, needs_, *device_, warn);
@@ -64,21 +83,21 @@ Tensor Runner::unplaced(DType dtype, const Dims& shape) const {
 }
 
 void Runner::record(Recorder& recorder, const PlanKey& key) const {
-  if (const auto* head = std::get_if<HeadShape>(&key)) {
-    sampler_.record(recorder, *head, *opened_.model, hidden_, inputs_.input_offsets(head->rows));
-    return;
+  const auto& [inputs, sampler, done] = lanes_[key.lane];
+  if (key.layers) {
+    Batch batch = inputs.record(recorder, *key.layers, lanes_[(key.lane + 1) % lanes_.size()].sampler.picked());
+    batch.cos_sin_cache = cos_sin_cache_;
+    batch.kv_cache = kv_cache_;
+    opened_.model->forward(recorder, batch, hidden_.narrow(0, 0, key.layers->tokens));
   }
-  const auto& shape = std::get<StepShape>(key);
-  Batch batch = inputs_.batch(shape);
-  batch.cos_sin_cache = cos_sin_cache_;
-  batch.kv_cache = kv_cache_;
-  opened_.model->forward(recorder, batch, hidden_.narrow(0, 0, shape.tokens));
+  if (key.head) sampler.record(recorder, *key.head, *opened_.model, hidden_, inputs.input_offsets(key.head->rows));
 }
 
 // Records the smallest and the largest steps on tensors that have no memory yet. The providers that they get decide
 // how each weight is packed, and their temporaries say how much memory to leave for the arena.
 MemoryNeeds Runner::choose_layouts() {
-  hidden_ = unplaced(dtype_, {inputs_.largest().tokens, config().hidden_size});
+  const StepShape& largest = lanes_[0].inputs.largest();
+  hidden_ = unplaced(dtype_, {largest.tokens, config().hidden_size});
   cos_sin_cache_ = unplaced(DType::kFloat32, {limits_.max_model_len, config().head_dim});
   kv_cache_ = unplaced_cache(1);
 
@@ -87,11 +106,9 @@ MemoryNeeds Runner::choose_layouts() {
     *weight.tensor = recorder.temporary(dtype_, weight.shape());
     weight.tensor->immutable = true;
   }
-  record(recorder, StepShape{.tokens = 1, .decodes = 1, .pages = 1});
-  record(recorder, HeadShape{.scores_prompt = false, .rows = 1});
-  record(recorder, inputs_.largest());
-  record(recorder, sampler_.largest_pick(limits_.max_num_seqs));
-  record(recorder, HeadShape{.scores_prompt = true, .rows = kScoredRows, .num_logprobs = 0});
+  record(recorder, {StepShape{.tokens = 1, .decodes = 1, .pages = 1}, HeadShape{.task = kPickAfterEach, .rows = 1}});
+  record(recorder, {largest, lanes_[0].sampler.largest_pick(limits_.max_num_seqs)});
+  record(recorder, {.head = HeadShape{.task = kScore, .rows = kScoredRows, .num_logprobs = 0}});
 
   const std::vector<const Packing*> packings = recorder.agreed_packings();
   std::vector<Lifetime> temporaries = recorder.lifetimes();
@@ -108,11 +125,11 @@ std::vector<ExplainedCall> Runner::explain() {
   std::vector<ExplainedCall> calls;
   for (const bool is_decode : {false, true}) {
     const int64_t tokens = limits_.max_num_batched_tokens;
-    const int64_t pages = inputs_.largest().pages;
+    const int64_t pages = lanes_[0].inputs.largest().pages;
     Recorder recorder(*device_, selector_);
-    record(recorder, is_decode ? StepShape{.tokens = 1, .decodes = 1, .pages = pages}
-                               : StepShape{.tokens = tokens, .prompts = 1, .max_seqlen_q = tokens, .pages = pages});
-    record(recorder, HeadShape{.scores_prompt = false, .rows = 1});
+    record(recorder, {is_decode ? StepShape{.tokens = 1, .decodes = 1, .pages = pages}
+                                : StepShape{.tokens = tokens, .prompts = 1, .max_seqlen_q = tokens, .pages = pages},
+                      HeadShape{.task = is_decode ? kPickAfterEach : kPickAfterLast, .rows = 1}});
     for (const auto& [call, provider, layer, reason] : recorder.steps()) {
       calls.push_back({is_decode ? "decode" : "prefill",
                        layer,
@@ -128,63 +145,89 @@ std::vector<ExplainedCall> Runner::explain() {
   return calls;
 }
 
-void Runner::run_plan(const PlanKey& key) {
+void Runner::run_plan(const std::optional<StepShape>& layers, const std::optional<HeadShape>& head) {
+  const PlanKey key{layers, head, lane_};
   const auto build = [&] {
     Recorder recorder(*device_, selector_);
     record(recorder, key);
     // Prompts come in too many sizes to repay a capture.
-    const auto* step = std::get_if<StepShape>(&key);
-    const bool captures = captures_graphs_ && (step == nullptr || step->prompts == 0);
+    const bool captures = captures_graphs_ && (!layers || layers->prompts == 0);
     return Plan(recorder, *stream_, captures ? Plan::Replay::kGraph : Plan::Replay::kDirect, trace_.get(), observer_);
   };
   plans_.get(key, build).run(arena_);
 }
 
 void Runner::score_prompt(const Chunk& chunk, int64_t first_row) {
+  const Sampler& sampler = lanes_[lane_].sampler;
   Sequence& sequence = *chunk.sequence;
   const int64_t num_logprobs = sequence.params.prompt_logprobs.value();
   const int64_t end = std::min(chunk.end(), sequence.prompt_length - 1);
   while (sequence.num_scored < end) {
     const int64_t rows = std::min(kScoredRows, end - sequence.num_scored);
-    const HeadShape shape{.scores_prompt = true, .rows = bucket(rows, 1), .num_logprobs = num_logprobs};
-    sampler_.upload_targets(shape, first_row + sequence.num_scored - sequence.num_computed,
-                            std::span(sequence.tokens).subspan(sequence.num_scored + 1, rows), *stream_);
-    run_plan(shape);
-    sampler_.download(shape, *stream_);
+    const HeadShape shape{.task = kScore, .rows = bucket(rows, 1), .num_logprobs = num_logprobs};
+    sampler.upload_targets(shape, first_row + sequence.num_scored - sequence.num_computed,
+                           std::span(sequence.tokens).subspan(sequence.num_scored + 1, rows), *stream_);
+    run_plan({}, shape);
+    sampler.download(shape, *stream_);
     for (int64_t row = 0; row < rows; ++row) {
-      sequence.prompt_logprobs.push_back(sampler_.logprobs(shape, row, num_logprobs));
+      sequence.prompt_logprobs.push_back(sampler.logprobs(shape, row, num_logprobs));
     }
     sequence.num_scored += rows;
   }
 }
 
-void Runner::sample(const Schedule& schedule, int64_t rows, std::vector<TokenOutput>& outputs) {
-  const HeadShape shape = sampler_.upload_settings(schedule, rows, *stream_);
-  run_plan(shape);
-  sampler_.download(shape, *stream_);
-  for (int64_t row = 0; row < std::ssize(schedule.chunks); ++row) {
-    if (!schedule.chunks[row].samples()) continue;
-    const Sequence& sequence = *schedule.chunks[row].sequence;
-    TokenOutput& output = outputs.emplace_back(TokenOutput{.request_id = sequence.id, .token_id = sampler_.token(row)});
-    if (sequence.params.logprobs) output.logprobs = sampler_.logprobs(shape, row, *sequence.params.logprobs);
+// A step of decodes is one plan, and so one launch. Penalties need the last token on the host, so there the head
+// follows in `finish`, while the layers keep the device busy.
+void Runner::start(const Schedule& schedule) {
+  if (schedule.chunks.empty()) return;
+  lane_ = (lane_ + 1) % lanes_.size();
+  auto& [inputs, sampler, done] = lanes_[lane_];
+  const StepShape shape = inputs.shape_of(schedule);
+  if (trace_) trace_->set_phase(shape.prompts == 0 ? "decode" : "prefill");
+  inputs.upload(schedule, shape, *copies_);
+  started_ = {.layers = shape, .lane = lane_};
+  if (shape.prompts == 0 && std::ranges::none_of(schedule.chunks, needs_awaited_token)) {
+    started_.head = sampler.upload_settings(schedule, inputs.head_rows(shape), *copies_);
+  }
+  copies_->synchronize();
+  run_plan(shape, started_.head);
+}
+
+void Runner::collect(std::vector<TokenOutput>& outputs) {
+  if (!finished_) return;
+  const PlanKey batch = std::exchange(finished_, std::nullopt).value();
+  const auto& [inputs, sampler, done] = lanes_[batch.lane];
+  if (done) done->wait();
+  if (!batch.head) return;
+  sampler.download(*batch.head, *copies_);
+  for (const auto& [request_id, row, num_logprobs] : picks_) {
+    TokenOutput& output = outputs.emplace_back(TokenOutput{.request_id = request_id, .token_id = sampler.token(row)});
+    if (num_logprobs) output.logprobs = sampler.logprobs(*batch.head, row, *num_logprobs);
   }
 }
 
-void Runner::run(const Schedule& schedule, std::vector<TokenOutput>& outputs) {
-  const StepShape shape = inputs_.shape_of(schedule);
-  if (trace_) trace_->set_phase(shape.prompts == 0 ? "decode" : "prefill");
-  inputs_.upload(schedule, shape, *stream_);
-  run_plan(shape);
+void Runner::finish(const Schedule& schedule) {
+  if (schedule.chunks.empty()) return;
+  auto& [inputs, sampler, done] = lanes_[lane_];
+  picks_.clear();
+  for (int64_t row = 0; row < std::ssize(schedule.chunks); ++row) {
+    const Chunk& chunk = schedule.chunks[row];
+    if (chunk.sequence->awaits_scores()) score_prompt(chunk, inputs.first_token(schedule, row));
+    if (chunk.samples()) picks_.push_back({chunk.sequence->id, row, chunk.sequence->params.logprobs});
+  }
+  if (!started_.head && !picks_.empty()) {
+    started_.head = sampler.upload_settings(schedule, inputs.head_rows(started_.layers.value()), *copies_);
+    copies_->synchronize();
+    run_plan({}, started_.head);
+  }
+  if (done) done->record();
+  finished_ = started_;
+}
 
-  for (int64_t index = schedule.num_decodes; index < std::ssize(schedule.chunks); ++index) {
-    const Chunk& chunk = schedule.chunks[index];
-    if (chunk.sequence->awaits_scores()) score_prompt(chunk, inputs_.first_token(schedule, index));
-  }
-  if (std::ranges::any_of(schedule.chunks, &Chunk::samples)) {
-    sample(schedule, inputs_.head_rows(shape), outputs);
-  } else {
-    stream_->synchronize();  // The next step reuses the inputs' host memory.
-  }
+void Runner::abandon() {
+  finished_.reset();
+  copies_->synchronize();
+  stream_->synchronize();
 }
 
 }  // namespace tenon

@@ -7,14 +7,18 @@
 
 namespace tenon {
 
+using enum HeadShape::Task;
+
 Sampler::Sampler(Device& device, int64_t max_rows) : inputs_(device, max_rows), exchange_(device, 0) {
-  exchange_ = Exchange(device, carve({true, max_rows, kMaxLogprobs}).bytes);
+  const HeadShape largest{kScore, max_rows, kMaxLogprobs};
+  exchange_ = Exchange(device, carve(largest).bytes);
+  picked_ = carve(largest).tokens;
 }
 
 Sampler::Tensors Sampler::carve(const HeadShape& shape) const {
   Tensors t;
   t.tokens = exchange_.carve(t.bytes, DType::kInt64, {shape.rows});
-  if (shape.scores_prompt) t.hidden_rows = exchange_.carve(t.bytes, DType::kInt64, {shape.rows});
+  if (shape.task == kScore) t.hidden_rows = exchange_.carve(t.bytes, DType::kInt64, {shape.rows});
   if (shape.num_logprobs) {
     t.top_tokens = exchange_.carve(t.bytes, DType::kInt64, {shape.rows, 1 + *shape.num_logprobs});
     t.logprobs = exchange_.carve(t.bytes, DType::kFloat32, t.top_tokens.shape);
@@ -26,15 +30,16 @@ Sampler::Tensors Sampler::carve(const HeadShape& shape) const {
 void Sampler::record(CallSink& sink, const HeadShape& shape, const Llama& model, const Tensor& hidden,
                      const Tensor& input_offsets) const {
   const Tensors t = carve(shape);
-  const Tensor selected = sink.temporary(hidden.dtype, hidden.shape.with(0, shape.rows));
-  if (shape.scores_prompt) {
+  const Tensor selected = shape.task == kPickAfterEach ? hidden.narrow(0, 0, shape.rows)
+                                                       : sink.temporary(hidden.dtype, hidden.shape.with(0, shape.rows));
+  if (shape.task == kScore) {
     sink.call(ops::IndexSelect{hidden, 0, t.hidden_rows, selected});
-  } else {
+  } else if (shape.task == kPickAfterLast) {
     sink.call(
         adapters::SelectLastTokenHidden{selected.unflatten(0, shape.rows), hidden.unflatten(0, 1), input_offsets});
   }
   const Tensor logits = model.logits(sink, selected);
-  if (!shape.scores_prompt) record_pick(sink, shape.pick, logits, t.tokens);
+  if (shape.task != kScore) record_pick(sink, shape.pick, logits, t.tokens);
   if (shape.num_logprobs) {
     sink.call(ops::ComputeTopkLogprobs{logits, *shape.num_logprobs, t.tokens, t.top_tokens, t.logprobs, t.ranks});
   }
@@ -51,10 +56,13 @@ void Sampler::record_pick(CallSink& sink, const PickShape& shape, const Tensor& 
 }
 
 HeadShape Sampler::upload_settings(const Schedule& schedule, int64_t rows, Stream& stream) {
-  HeadShape shape{.scores_prompt = false, .rows = rows, .pick = inputs_.upload(schedule, rows, stream)};
+  const bool only_decodes = schedule.num_decodes == std::ssize(schedule.chunks);
+  HeadShape shape{.task = only_decodes ? kPickAfterEach : kPickAfterLast, .rows = rows};
   for (const Chunk& chunk : schedule.chunks) {
     shape.num_logprobs = std::max(shape.num_logprobs, chunk.sequence->params.logprobs);
   }
+  // Log-probabilities are computed for every row, padding included.
+  shape.pick = inputs_.upload(schedule, rows, /*fills_every_row=*/shape.num_logprobs.has_value(), stream);
   return shape;
 }
 
@@ -72,10 +80,6 @@ void Sampler::upload_targets(const HeadShape& shape, int64_t first_row, std::spa
 void Sampler::download(const HeadShape& shape, Stream& stream) const {
   exchange_.download(stream, carve(shape).bytes);
   stream.synchronize();
-}
-
-TokenId Sampler::token(int64_t row) const {
-  return static_cast<TokenId>(exchange_.on_host<int64_t>(carve({false, 1, {}}).tokens)[row]);
 }
 
 Logprobs Sampler::logprobs(const HeadShape& shape, int64_t row, int64_t num_logprobs) const {

@@ -10,8 +10,13 @@ namespace tenon {
 
 /// What a plan of the LM head computes.
 struct HeadShape {
-  /// Score given tokens at given rows. Otherwise pick a token after each sequence's last row.
-  bool scores_prompt;
+  enum class Task : uint8_t {
+    kPickAfterEach,  ///< A token after each of the first rows, as in a step of decodes alone.
+    kPickAfterLast,  ///< A token after the last row of each sequence.
+    kScore,          ///< The log-probabilities of given tokens at given rows.
+  };
+
+  Task task;
   int64_t rows;
   std::optional<int64_t> num_logprobs;
   PickShape pick;
@@ -24,21 +29,23 @@ class Sampler {
  public:
   Sampler(Device& device, int64_t max_rows);
 
-  /// `input_offsets` is only read when tokens are picked.
+  /// `input_offsets` is only read for kPickAfterLast.
   void record(CallSink& sink, const HeadShape& shape, const Llama& model, const Tensor& hidden,
               const Tensor& input_offsets) const;
 
   /// Before a plan that picks tokens, whose shape it gives.
   HeadShape upload_settings(const Schedule& schedule, int64_t rows, Stream& stream);
   HeadShape largest_pick(int64_t rows) const {
-    return {.scores_prompt = false, .rows = rows, .pick = inputs_.largest()};
+    return {.task = HeadShape::Task::kPickAfterLast, .rows = rows, .pick = inputs_.largest()};
   }
   /// Before a scoring plan: `tokens[i]` follows row `first_row + i` of the hidden states.
   void upload_targets(const HeadShape& shape, int64_t first_row, std::span<const TokenId> tokens, Stream& stream) const;
-  /// After a plan. Waits for the device.
+  /// After a plan. Waits for the stream.
   void download(const HeadShape& shape, Stream& stream) const;
 
-  TokenId token(int64_t row) const;
+  /// Where a plan leaves the token of each row.
+  const Tensor& picked() const { return picked_; }
+  TokenId token(int64_t row) const { return static_cast<TokenId>(exchange_.on_host<int64_t>(picked_)[row]); }
   Logprobs logprobs(const HeadShape& shape, int64_t row, int64_t num_logprobs) const;
 
  private:
@@ -56,6 +63,7 @@ class Sampler {
 
   SamplingInputs inputs_;
   Exchange exchange_;
+  Tensor picked_;
 };
 
 }  // namespace tenon

@@ -22,10 +22,11 @@ SamplingInputs::SamplingInputs(Device& device, int64_t max_rows)
       max_adjustments_(kFirstMaxAdjustments),
       adjustments_(Exchange::of<Entry>(device, max_adjustments_)) {}
 
-PickShape SamplingInputs::upload(const Schedule& schedule, int64_t rows, Stream& stream) {
+PickShape SamplingInputs::upload(const Schedule& schedule, int64_t rows, bool fills_every_row, Stream& stream) {
   Row* const settings = rows_.on_host<Row>();
   std::fill_n(settings, rows, Row{});
   int64_t num_draws = 0;
+  int64_t num_greedy = 0;
   int64_t num_adjustments = 0;
   for (size_t row = 0; row < schedule.chunks.size(); ++row) {
     if (!schedule.chunks[row].samples()) continue;
@@ -43,7 +44,7 @@ PickShape SamplingInputs::upload(const Schedule& schedule, int64_t rows, Stream&
                      .presence_penalty = params.presence_penalty,
                      .first_adjustment = static_cast<int32_t>(num_adjustments),
                      .num_adjustments = static_cast<int32_t>(sequence.adjustments.entries().size())};
-    num_draws += is_greedy(params) ? 0 : 1;
+    ++(is_greedy(params) ? num_greedy : num_draws);
     num_adjustments += settings[row].num_adjustments;
   }
 
@@ -56,8 +57,7 @@ PickShape SamplingInputs::upload(const Schedule& schedule, int64_t rows, Stream&
     adjustments_.upload(stream, num_adjustments * int64_t{sizeof(Entry)});
   }
   if (num_draws > 0 || num_adjustments > 0) rows_.upload(stream, rows * int64_t{sizeof(Row)});
-  // Padding rows are greedy, so that every row gets a token that can be scored.
-  return {.takes_greatest = num_draws < rows,
+  return {.takes_greatest = num_greedy > 0 || (fills_every_row && num_draws < rows),
           .draws = num_draws > 0,
           .max_adjustments = num_adjustments > 0 ? max_adjustments_ : 0};
 }

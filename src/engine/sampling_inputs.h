@@ -21,8 +21,9 @@ class SamplingInputs {
  public:
   SamplingInputs(Device& device, int64_t max_rows);
 
-  /// Uploads nothing if plain argmax serves every row.
-  PickShape upload(const Schedule& schedule, int64_t rows, Stream& stream);
+  /// Uploads nothing if plain argmax serves every row. Unless `fills_every_row`, a row that does not sample may be
+  /// left without a valid token.
+  PickShape upload(const Schedule& schedule, int64_t rows, bool fills_every_row, Stream& stream);
   /// The shape that needs the most memory.
   PickShape largest() const { return {.takes_greatest = true, .draws = true, .max_adjustments = max_adjustments_}; }
 

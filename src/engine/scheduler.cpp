@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "core/integer.h"
 
@@ -18,9 +19,16 @@ void Scheduler::add(Sequence sequence) {
 void Scheduler::remove(RequestId id) {
   const auto entry = places_.extract(id);
   if (!entry) return;
-  std::list<Sequence>& queue = entry.mapped()->blocks.empty() ? waiting_ : running_;
-  release_blocks(*entry.mapped());
+  Sequence& sequence = *entry.mapped();
+  std::list<Sequence>& without_blocks = sequence.is_at_max_length() ? ending_ : waiting_;
+  std::list<Sequence>& queue = sequence.blocks.empty() ? without_blocks : running_;
+  release_blocks(sequence);
   queue.erase(entry.mapped());
+}
+
+Sequence* Scheduler::find(RequestId id) {
+  const auto entry = places_.find(id);
+  return entry == places_.end() ? nullptr : &*entry->second;
 }
 
 std::vector<RequestId> Scheduler::ids() const {
@@ -31,7 +39,7 @@ std::vector<RequestId> Scheduler::ids() const {
 EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
   stats.num_waiting = std::ssize(waiting_);
-  stats.num_running = std::ssize(running_);
+  stats.num_running = std::ssize(running_) + std::ssize(ending_);
   stats.num_kv_blocks = limits_.num_blocks;
   stats.num_used_kv_blocks = limits_.num_blocks - pool_.num_free();
   return stats;
@@ -52,9 +60,34 @@ const Schedule& Scheduler::schedule() {
   return schedule_;
 }
 
+void Scheduler::advance() {
+  auto next = running_.begin();  // The chunks are those of the running sequences, in order.
+  for (int64_t row = 0; row < std::ssize(schedule_.chunks); ++row) {
+    const Chunk& chunk = schedule_.chunks[row];
+    const auto sequence = next++;
+    const bool samples = chunk.samples();
+    sequence->num_computed = chunk.end();
+    publish_blocks(*sequence, sequence->num_computed);
+    if (!samples) continue;
+    sequence->tokens.push_back(0);
+    sequence->awaits_token = true;
+    sequence->picked_row = row;
+    if (!sequence->is_at_max_length()) continue;
+    release_blocks(*sequence);
+    ending_.splice(ending_.end(), running_, sequence);
+  }
+}
+
 void Scheduler::recover() {
   pool_.forget_prefixes();
   while (!running_.empty()) preempt_latest();
+  waiting_.splice(waiting_.begin(), ending_);
+  waiting_.sort([](const Sequence& a, const Sequence& b) { return a.id < b.id; });
+  for (Sequence& sequence : waiting_) {
+    if (std::exchange(sequence.awaits_token, false)) sequence.tokens.pop_back();
+    sequence.picked_row.reset();
+    sequence.adjustments = {};
+  }
 }
 
 std::span<const TokenId> Scheduler::tokens_of_block(const Sequence& sequence, int64_t index) const {
@@ -116,6 +149,7 @@ bool Scheduler::admit_next() {
 
 void Scheduler::preempt_latest() {
   release_blocks(running_.back());
+  running_.back().picked_row.reset();
   waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
   ++totals_.num_preemptions;
 }
@@ -127,15 +161,18 @@ void Scheduler::release_blocks(Sequence& sequence) {
 
 int64_t Scheduler::add_chunk(Sequence& sequence, int64_t budget) {
   const Chunk chunk{&sequence, std::min(budget, sequence.num_pending())};
-  const bool decodes = chunk.num_tokens == 1 && sequence.num_computed >= sequence.prompt_length;
-  if (decodes && schedule_.num_decodes == std::ssize(schedule_.chunks)) ++schedule_.num_decodes;
+  if (sequence.picked_row) ++schedule_.num_decodes;
   schedule_.chunks.push_back(chunk);
   // A layer writes all its keys before it reads any, so a block can be shared in the step that fills it.
-  while (limits_.enable_prefix_caching && (sequence.num_published + 1) * limits_.block_size <= chunk.end()) {
+  publish_blocks(sequence, chunk.end() - (sequence.awaits_token ? 1 : 0));
+  return chunk.num_tokens;
+}
+
+void Scheduler::publish_blocks(Sequence& sequence, int64_t num_tokens) {
+  while (limits_.enable_prefix_caching && (sequence.num_published + 1) * limits_.block_size <= num_tokens) {
     const int64_t index = sequence.num_published++;
     sequence.published = pool_.publish(sequence.blocks[index], sequence.published, tokens_of_block(sequence, index));
   }
-  return chunk.num_tokens;
 }
 
 }  // namespace tenon

@@ -18,7 +18,7 @@ struct Chunk {
 
 struct Schedule {
   std::vector<Chunk> chunks;
-  int64_t num_decodes = 0;  ///< The first this many are each one token of an answer.
+  int64_t num_decodes = 0;  ///< The first this many are each the token that the batch before picked.
 };
 
 struct SchedulerLimits {
@@ -37,17 +37,23 @@ class Scheduler {
  public:
   explicit Scheduler(const SchedulerLimits& limits);
 
-  /// Its max_length must fit the whole pool. Leaves the last schedule valid.
+  /// Its max_length must fit the whole pool, and ids must grow. Leaves the last schedule valid.
   void add(Sequence sequence);
   /// Does nothing for an unknown id.
   void remove(RequestId id);
+  /// Null for an unknown id.
+  Sequence* find(RequestId id);
   std::vector<RequestId> ids() const;
   bool is_idle() const { return places_.empty(); }
   EngineStats stats() const;
 
   /// Picks the next batch and gives it blocks. Valid until the next call. Allocates nothing in steady decoding.
-  /// A chunk may read blocks that an earlier chunk of the same batch writes.
+  /// A chunk may read blocks that an earlier chunk of the same batch writes. The tokens of the batch before may still
+  /// be awaited, and the batch is empty if those are all that is left.
   const Schedule& schedule();
+  /// Once the batch is queued and earlier tokens have arrived. Each sequence that samples then awaits a token.
+  /// Batches run in order, so the next one may reuse the blocks of a sequence that this one ends.
+  void advance();
   /// After a batch that did not run to its end: trusts nothing in the cache, and has every sequence start again.
   void recover();
 
@@ -59,12 +65,14 @@ class Scheduler {
   void preempt_latest();
   void release_blocks(Sequence& sequence);
   int64_t add_chunk(Sequence& sequence, int64_t budget);
+  void publish_blocks(Sequence& sequence, int64_t num_tokens);
 
   SchedulerLimits limits_;
   BlockPool pool_;
   // Both are in order of arrival, and every running sequence came before every waiting one.
   std::list<Sequence> running_;
   std::list<Sequence> waiting_;
+  std::list<Sequence> ending_;  ///< These have no blocks, and await only their last token.
   std::unordered_map<RequestId, std::list<Sequence>::iterator> places_;
   std::vector<BlockId> cached_blocks_;
   Schedule schedule_;

@@ -14,7 +14,12 @@ struct Sequence {
   int64_t prompt_length = 0;
   int64_t max_length = 0;
 
-  int64_t num_computed = 0;  ///< Tokens whose keys and values are in the cache.
+  /// The last of `tokens` is a stand-in for one that the device has yet to hand over.
+  bool awaits_token = false;
+  /// Where the last batch left this sequence's token on the device. The next batch reads it there.
+  std::optional<int64_t> picked_row;
+
+  int64_t num_computed = 0;  ///< Tokens whose keys and values are in the cache, or are queued to be.
   std::vector<BlockId> blocks;
   int64_t num_published = 0;  ///< Blocks that the prefix cache has been told of.
   PrefixId published = kEmptyPrefix;
@@ -25,6 +30,7 @@ struct Sequence {
   LogitAdjustments adjustments;
 
   int64_t num_pending() const { return std::ssize(tokens) - num_computed; }
+  bool is_at_max_length() const { return std::ssize(tokens) == max_length; }
   bool awaits_scores() const { return params.prompt_logprobs && num_scored < prompt_length - 1; }
 };
 

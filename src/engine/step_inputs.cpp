@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "ops/index_select.h"
+
 namespace tenon {
 namespace {
 
@@ -26,9 +28,7 @@ StepInputs::StepInputs(Device& device, const SchedulerLimits& limits, int64_t ma
                .max_seqlen_q = limits.max_num_batched_tokens,
                .pages = ceil_div(max_model_len, limits.block_size)},
       exchange_(device, 0) {
-  int64_t bytes = 0;
-  carve(largest_, bytes);
-  exchange_ = Exchange(device, bytes);
+  exchange_ = Exchange(device, carve(largest_).bytes);
 }
 
 StepShape StepInputs::shape_of(const Schedule& schedule) const {
@@ -67,33 +67,38 @@ Tensor StepInputs::input_offsets(int64_t rows) const {
   return exchange_.carve(bytes, DType::kInt32, {rows + 1});
 }
 
-Batch StepInputs::carve(const StepShape& shape, int64_t& bytes) const {
+StepInputs::Tensors StepInputs::carve(const StepShape& shape) const {
+  int64_t bytes = 0;
   exchange_.carve(bytes, DType::kInt32, {head_rows(shape) + 1});  // The input offsets.
+  const Tensor picked_rows = exchange_.carve(bytes, DType::kInt32, {shape.decodes});
   Batch batch{.max_seqlen_q = shape.max_seqlen_q, .max_seqlen_k = shape.pages * limits_.block_size};
   batch.seqlens_k = exchange_.carve(bytes, DType::kInt32, {shape.decodes});
   batch.cu_seqlens_q = exchange_.carve(bytes, DType::kInt32, {shape.prompts + 1});
   batch.cu_seqlens_k = exchange_.carve(bytes, DType::kInt32, {shape.prompts + 1});
-  batch.token_ids = exchange_.carve(bytes, DType::kInt32, {shape.tokens});
+  batch.token_ids = exchange_.carve(bytes, DType::kInt64, {shape.tokens});
   batch.positions = exchange_.carve(bytes, DType::kInt64, {shape.tokens});
   batch.slot_mapping = exchange_.carve(bytes, DType::kInt64, {shape.tokens});
   batch.block_table = exchange_.carve(bytes, DType::kInt32, {shape.decodes + shape.prompts, shape.pages});
-  return batch;
+  return {picked_rows, batch, bytes};
 }
 
-Batch StepInputs::batch(const StepShape& shape) const {
-  int64_t bytes = 0;
-  return carve(shape, bytes);
+Batch StepInputs::record(CallSink& sink, const StepShape& shape, const Tensor& picked) const {
+  const Tensors t = carve(shape);
+  if (shape.decodes > 0) {
+    sink.call(ops::IndexSelect{picked, 0, t.picked_rows, t.batch.token_ids.narrow(0, 0, shape.decodes)});
+  }
+  return t.batch;
 }
 
-// A padding token is id 0 at position 0 with no slot. A padding sequence has no queries and no keys.
+// A padding token is a valid id at position 0 with no slot. A padding sequence has no queries and no keys.
 void StepInputs::upload(const Schedule& schedule, const StepShape& shape, Stream& stream) const {
-  int64_t bytes = 0;
-  const Batch batch = carve(shape, bytes);
+  const auto [rows, batch, bytes] = carve(shape);
+  auto* const picked_rows = exchange_.on_host<int32_t>(rows);
   auto* const offsets = exchange_.on_host<int32_t>();
   auto* const seqlens_k = exchange_.on_host<int32_t>(batch.seqlens_k);
   auto* const cu_seqlens_q = exchange_.on_host<int32_t>(batch.cu_seqlens_q);
   auto* const cu_seqlens_k = exchange_.on_host<int32_t>(batch.cu_seqlens_k);
-  auto* const token_ids = exchange_.on_host<int32_t>(batch.token_ids);
+  auto* const token_ids = exchange_.on_host<int64_t>(batch.token_ids);
   auto* const positions = exchange_.on_host<int64_t>(batch.positions);
   auto* const slots = exchange_.on_host<int64_t>(batch.slot_mapping);
   auto* const block_table = exchange_.on_host<int32_t>(batch.block_table);
@@ -114,7 +119,11 @@ void StepInputs::upload(const Schedule& schedule, const StepShape& shape, Stream
     offsets[++num_written] = static_cast<int32_t>(token);
     return chunk;
   };
-  for (int64_t i = 0; i < schedule.num_decodes; ++i) seqlens_k[i] = static_cast<int32_t>(write_next(i, i).end());
+  for (int64_t i = 0; i < schedule.num_decodes; ++i) {
+    const Chunk& chunk = write_next(i, i);
+    seqlens_k[i] = static_cast<int32_t>(chunk.end());
+    picked_rows[i] = static_cast<int32_t>(chunk.sequence->picked_row.value());
+  }
   for (int64_t i = 0; i < shape.prompts; ++i) {
     cu_seqlens_q[i + 1] = cu_seqlens_q[i];
     cu_seqlens_k[i + 1] = cu_seqlens_k[i];

@@ -31,8 +31,9 @@ class StepInputs {
   /// The padded number of chunks.
   int64_t head_rows(const StepShape& shape) const;
 
-  /// Lacks the cache and the RoPE table.
-  Batch batch(const StepShape& shape) const;
+  /// Lacks the cache and the RoPE table. Records the call that takes the decodes' tokens from `picked`, where the
+  /// batch before left them.
+  Batch record(CallSink& sink, const StepShape& shape, const Tensor& picked) const;
   /// Element i + 1 is the token after the last of chunk i. It is in the same place for every shape.
   Tensor input_offsets(int64_t rows) const;
   void upload(const Schedule& schedule, const StepShape& shape, Stream& stream) const;
@@ -40,7 +41,13 @@ class StepInputs {
   int64_t first_token(const Schedule& schedule, int64_t chunk) const;
 
  private:
-  Batch carve(const StepShape& shape, int64_t& bytes) const;
+  struct Tensors {
+    Tensor picked_rows;
+    Batch batch;
+    int64_t bytes = 0;
+  };
+
+  Tensors carve(const StepShape& shape) const;
 
   SchedulerLimits limits_;
   StepShape largest_;

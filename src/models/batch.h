@@ -10,7 +10,7 @@ struct Batch {
   int64_t num_decodes() const { return seqlens_k.shape[0]; }
   int64_t num_prompts() const { return block_table.shape[0] - num_decodes(); }
 
-  Tensor token_ids;     ///< int32 [T]
+  Tensor token_ids;     ///< int64 [T]
   Tensor positions;     ///< int64 [T]
   Tensor slot_mapping;  ///< int64 [T]. -1 for padding.
   Tensor seqlens_k;     ///< int32 [S], this step's token included.

@@ -1,8 +1,8 @@
 #include "tenon/operators.h"
 
-#include <cstdio>
 #include <random>
 
+#include "core/warning.h"
 #include "ops/adapters/catalog.h"
 #include "plan/build_selection.h"
 #include "plan/eager.h"
@@ -12,11 +12,8 @@ namespace tenon {
 namespace {
 
 Policy policy_of(const OperatorOptions& options) {
-  const Warn print = [](const std::string& message) {
-    std::fputs(text("tenon: warning: {}\n", message).c_str(), stderr);
-  };
   return {.strict = options.strict,
-          .warn = options.on_warning ? options.on_warning : print,
+          .warn = warning_handler(options.on_warning),
           .selection = user_selection(options.ops, options.ops_json)};
 }
 

@@ -14,7 +14,7 @@ Answer run_observed(EngineOptions options, const Request& request, SequenceObser
   options.max_num_seqs = 1;
   options.max_num_batched_tokens = length - length / 3 + 1;
   options.enable_prefix_caching = false;
-  Runner runner(options, options.on_warning);
+  Runner runner(options, options.on_warning, /*looks_ahead=*/false);
   SamplingParams params{.max_tokens = request.max_tokens, .temperature = 0, .seed = 0};
   if (request.scores_prompt) params.prompt_logprobs = 0;
   check_request(request.prompt, params, runner.config().vocab_size, runner.limits().max_model_len);
@@ -31,10 +31,13 @@ Answer run_observed(EngineOptions options, const Request& request, SequenceObser
     Sequence& sequence = *chunk.sequence;
     observer.step = {observer.step.index + 1, schedule.num_decodes > 0, sequence.num_computed, chunk.num_tokens};
     std::vector<TokenOutput> outputs;
-    runner.run(schedule, outputs);
-    sequence.num_computed = chunk.end();
+    runner.start(schedule);
+    runner.finish(schedule);
+    scheduler.advance();
+    runner.collect(outputs);
     for (const TokenOutput& output : outputs) {
-      sequence.tokens.push_back(output.token_id);
+      sequence.tokens.back() = output.token_id;
+      sequence.awaits_token = false;
       answer.token_ids.push_back(output.token_id);
     }
   }

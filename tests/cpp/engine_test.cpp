@@ -3,9 +3,11 @@
 #include <atomic>
 #include <cstdlib>
 #include <map>
+#include <random>
 #include <thread>
 
 #include "engine/engine_loop.h"
+#include "engine/stepper.h"
 #include "support.h"
 
 namespace {
@@ -67,7 +69,7 @@ TEST_P(Generation, ASteadyDecodeStepAllocatesNothing) {
     for (int i = 0; i < batch; ++i) engine.add_request({1, 2, 3}, i % 2 == 0 ? greedy : sampled);
     const int64_t heap_at_start = heap_allocations;
     const int64_t buffers_at_start = Buffer::allocation_count();
-    for (int step = 0; step < 3; ++step) engine.step();
+    for (int step = 0; step < 5; ++step) engine.step();
     // Planning allocates, which shows that the counters count.
     ASSERT_EQ(heap_allocations > heap_at_start, kCountsHeap);
     ASSERT_GT(Buffer::allocation_count(), buffers_at_start);
@@ -95,6 +97,92 @@ TEST_P(Generation, AnAbortedRequestLeavesTheOthersAsTheyWere) {
   engine.step();
   engine.abort_request(aborted);
   EXPECT_EQ(finish(engine), (std::map<RequestId, std::vector<TokenId>>{{kept, expected}}));
+}
+
+/// Requests of every kind arrive while others run, in a pool so small that some are preempted. Each output is a line.
+std::map<RequestId, std::vector<std::string>> serve_a_crowd(EngineOptions options, bool looks_ahead) {
+  constexpr RequestId kRequests = 24;
+  options.max_model_len = 96;
+  options.num_kv_blocks = 7;
+  options.deterministic = true;
+  Runner runner(options, {}, looks_ahead);
+  runner.load(options, {});
+  Stepper stepper(runner, 0);
+  std::mt19937 random(5);
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  const auto describe = [](const Logprobs& entries) {
+    std::string line;
+    for (const auto& [token, logprob, rank] : entries) line += text(" {}:{}:{}", token, logprob, rank);
+    return line;
+  };
+
+  std::map<RequestId, std::vector<std::string>> lines;
+  std::map<FinishReason, int> reasons;
+  for (RequestId next = 0; next < kRequests || stepper.stats().num_running + stepper.stats().num_waiting > 0; ++next) {
+    if (next < kRequests) {
+      SamplingParams params{.max_tokens = 1 + below(30), .temperature = static_cast<float>(below(2))};
+      for (int i = below(2) * 150; i > 0; --i) params.stop_token_ids.push_back(below(1000));
+      if (below(3) == 0) params.frequency_penalty = 2;
+      if (below(3) == 0) params.logprobs = below(3);
+      if (below(4) == 0) params.prompt_logprobs = 0;
+      stepper.add(std::vector<TokenId>(1 + below(40), below(2)), params);
+      if (next % 8 == 3) stepper.abort(next - 3);
+    }
+    for (const TokenOutput& output : stepper.step()) {
+      if (output.request_id % 8 == 0) continue;  // How far these come depends on timing.
+      std::string line = text("{} {}{}", output.token_id, int(output.finish_reason), describe(output.logprobs));
+      for (const Logprobs& entries : output.prompt_logprobs) line += describe(entries);
+      lines[output.request_id].push_back(line);
+      ++reasons[output.finish_reason];
+    }
+  }
+  EXPECT_GT(reasons[FinishReason::kStop], 1);
+  EXPECT_EQ(reasons[FinishReason::kStop] + reasons[FinishReason::kLength], kRequests - kRequests / 8);
+  EXPECT_GT(stepper.stats().num_preemptions, 0);
+  EXPECT_GT(stepper.stats().num_cached_tokens, 0);
+  EXPECT_EQ(stepper.stats().num_used_kv_blocks, 0);
+  return lines;
+}
+
+TEST_P(Generation, LookingAheadChangesNoOutput) {
+  EXPECT_EQ(serve_a_crowd(options("float32"), true), serve_a_crowd(options("float32"), false));
+}
+
+TEST_P(Generation, AStepThatFailsAnywhereLosesNoTokenAndRepeatsNone) {
+  struct Saboteur : CallObserver {
+    void observe(const ObservedCall& observed) override {
+      if (--calls_left == 0) throw Error("planted");
+      observed.run();
+    }
+    int calls_left = 0;
+  } saboteur;
+  EngineOptions invariant = options("float32");
+  invariant.deterministic = true;
+  Runner runner(invariant, {}, /*looks_ahead=*/true);
+  runner.load(invariant, {});
+  runner.observe_calls(saboteur);
+
+  const auto serve = [&] {
+    Stepper stepper(runner, 0);
+    stepper.add({1, 2}, {.max_tokens = 2});
+    stepper.add({3}, {.max_tokens = 3, .frequency_penalty = -2});
+    std::map<RequestId, std::vector<TokenId>> tokens;
+    for (int step = 0; step < 6; ++step) {
+      try {
+        for (const TokenOutput& output : stepper.step()) tokens[output.request_id].push_back(output.token_id);
+      } catch (const Error& error) {
+        EXPECT_STREQ(error.what(), "planted");
+      }
+    }
+    return tokens;
+  };
+  const auto expected = serve();
+  ASSERT_EQ(expected.at(1).size(), 3);
+  // The last call of the three batches is in a head that is queued after the tokens before it have arrived.
+  for (int call = -saboteur.calls_left; call > 0; call -= 7) {
+    saboteur.calls_left = call;
+    EXPECT_EQ(serve(), expected) << "failing at call " << call;
+  }
 }
 
 TEST_P(Generation, ThreadsAddAndAbortWhileTheEngineSteps) {

@@ -22,27 +22,30 @@ class CanonicalCalls : public testing::Test {
     }
     const StepShape shape = is_decode ? StepShape{3, 3, 0, 0, 2} : StepShape{40, 0, 3, 20, 2};
     const StepInputs inputs(host_device(), {.max_num_seqs = 3, .max_num_batched_tokens = 40, .block_size = 16}, 32);
-    Batch batch = inputs.batch(shape);
+    const Sampler sampler(host_device(), 3);
+    Batch batch = inputs.record(recorder, shape, sampler.picked());
     batch.cos_sin_cache = recorder.temporary(DType::kFloat32, {32, config.head_dim});
     batch.kv_cache =
         recorder.temporary(config.dtype, {config.num_layers, 2, 6, 16, config.num_kv_heads, config.head_dim});
     const Tensor hidden = recorder.temporary(config.dtype, {shape.tokens, config.hidden_size});
     model.forward(recorder, batch, hidden);
-    Sampler(host_device(), 3).record(recorder, {.rows = 3}, model, hidden, inputs.input_offsets(3));
+    const auto task = is_decode ? HeadShape::Task::kPickAfterEach : HeadShape::Task::kPickAfterLast;
+    sampler.record(recorder, {.task = task, .rows = 3}, model, hidden, inputs.input_offsets(3));
 
     Names names;
     for (const Recorder::Step& step : recorder.steps()) names.push_back(step.call.name());
     return names;
   }
 
-  static Names expected(std::string_view attention) {
-    Names names = {"embedding"};
+  static Names expected(Names names, std::string_view attention, const Names& before_head) {
     for (const std::string_view first_norm : {"rms_norm", "fused_add_rms_norm"}) {
       names.insert(names.end(),
                    {first_norm, "linear", "rms_norm", "rms_norm", "rotary_embedding", "reshape_and_cache_flash",
                     attention, "linear", "fused_add_rms_norm", "linear", "silu_and_mul", "linear"});
     }
-    names.insert(names.end(), {"fused_add_rms_norm", "add", "index_select", "linear", "argmax"});
+    names.insert(names.end(), "fused_add_rms_norm");
+    names.insert(names.end(), before_head.begin(), before_head.end());
+    names.insert(names.end(), {"linear", "argmax"});
     return names;
   }
 
@@ -53,9 +56,13 @@ class CanonicalCalls : public testing::Test {
   Recorder recorder{host_device(), selector};
 };
 
-TEST_F(CanonicalCalls, MakeUpPrefill) { EXPECT_EQ(record(false), expected("flash_attn_varlen_func")); }
+TEST_F(CanonicalCalls, MakeUpPrefill) {
+  EXPECT_EQ(record(false), expected({"embedding"}, "flash_attn_varlen_func", {"add", "index_select"}));
+}
 
-TEST_F(CanonicalCalls, MakeUpDecode) { EXPECT_EQ(record(true), expected("flash_attn_with_kvcache")); }
+TEST_F(CanonicalCalls, MakeUpDecode) {
+  EXPECT_EQ(record(true), expected({"index_select", "embedding"}, "flash_attn_with_kvcache", {}));
+}
 
 TEST_F(CanonicalCalls, SendOneRowOfEachSequenceToTheHead) {
   record(false);

@@ -26,8 +26,12 @@ void expect(bool condition, const char* rule) {
 /// Stands in for the model. A slot of its cache holds a hash of the tokens up to that position, as real keys do.
 class Simulation {
  public:
-  explicit Simulation(const SchedulerLimits& limits = kLimits)
-      : scheduler(limits), limits_(limits), slots_(limits.num_blocks * kBlockSize), holders_(limits.num_blocks) {}
+  explicit Simulation(const SchedulerLimits& limits = kLimits, bool looks_ahead = false)
+      : scheduler(limits),
+        limits_(limits),
+        looks_ahead_(looks_ahead),
+        slots_(limits.num_blocks * kBlockSize),
+        holders_(limits.num_blocks) {}
 
   RequestId add(std::vector<TokenId> prompt, int64_t output, bool scored = false) {
     const int64_t length = std::ssize(prompt);
@@ -46,22 +50,30 @@ class Simulation {
 
   const Schedule& step() {
     const Schedule& schedule = scheduler.schedule();
-    expect(!schedule.chunks.empty() && schedule.chunks[0].sequence->id == arrivals.begin()->first,
-           "the oldest advances");
+    const std::vector<RequestId> ended = receive_tokens();
+    const auto goes_on = [&](const auto& arrival) { return !scheduler.find(arrival.first)->is_at_max_length(); };
+    const auto oldest = std::ranges::find_if(arrivals, goes_on);
+    expect(oldest == arrivals.end() || schedule.chunks.at(0).sequence->id == oldest->first, "the oldest advances");
     expect(std::ssize(schedule.chunks) <= limits_.max_num_seqs, "max_num_seqs holds");
-    expect(std::ssize(schedule.chunks) == scheduler.stats().num_running, "every running sequence advances");
+    expect(std::ssize(schedule.chunks) + std::ssize(ended) == scheduler.stats().num_running,
+           "every running sequence advances");
     std::ranges::fill(holders_, 0);
     int64_t tokens = 0;
     for (const Chunk& chunk : schedule.chunks) {
       const bool decodes = &chunk - schedule.chunks.data() < schedule.num_decodes;
       expect(decodes ? chunk.num_tokens == 1 : chunk.num_tokens >= 1, "a decode is a single token");
+      expect(!decodes || picked_.at(chunk.sequence->picked_row.value()) == chunk.sequence->tokens.back(),
+             "a decode finds its token where the last batch left it");
       tokens += chunk.num_tokens;
       write(chunk);
     }
     expect(tokens <= limits_.max_num_batched_tokens, "the budget holds");
     const int64_t num_held = limits_.num_blocks - std::ranges::count(holders_, 0);
     expect(num_held == scheduler.stats().num_used_kv_blocks, "no block leaks");
+    picked_.clear();
     for (const Chunk& chunk : schedule.chunks) read_and_sample(chunk);
+    scheduler.advance();
+    for (const RequestId id : looks_ahead_ ? ended : receive_tokens()) remove(id);
     ++num_steps;
     return schedule;
   }
@@ -70,6 +82,7 @@ class Simulation {
   void fail() {
     scheduler.schedule();
     std::ranges::fill(slots_, 0);
+    awaited_.clear();
     scheduler.recover();
   }
 
@@ -111,24 +124,40 @@ class Simulation {
       expect(sequence.num_computed <= sequence.num_scored, "no position that needs a score is skipped");
       sequence.num_scored = std::max(sequence.num_scored, std::min(chunk.end(), sequence.prompt_length - 1));
     }
-    if (chunk.samples()) sequence.tokens.push_back(static_cast<TokenId>(hash % 2));
-    sequence.num_computed = chunk.end();
-    if (std::ssize(sequence.tokens) == sequence.max_length) remove(sequence.id);
+    picked_.push_back(static_cast<TokenId>(hash % 2));
+    if (chunk.samples()) awaited_.emplace_back(sequence.id, picked_.back());
+  }
+
+  /// Gives the sequences that end with these tokens.
+  std::vector<RequestId> receive_tokens() {
+    std::vector<RequestId> ended;
+    for (const auto& [id, token] : awaited_) {
+      Sequence* const sequence = scheduler.find(id);
+      if (sequence == nullptr) continue;
+      sequence->tokens.back() = token;
+      sequence->awaits_token = false;
+      if (sequence->is_at_max_length()) ended.push_back(id);
+    }
+    awaited_.clear();
+    return ended;
   }
 
   SchedulerLimits limits_;
+  bool looks_ahead_;  ///< A batch is scheduled before the last one's tokens are known.
+  std::vector<TokenId> picked_;
+  std::vector<std::pair<RequestId, TokenId>> awaited_;
   RequestId next_id_ = 0;
   std::vector<uint64_t> slots_;
   std::vector<int> holders_;
 };
 
-void simulate(const SchedulerLimits& limits, int64_t steps) {
+void simulate(const SchedulerLimits& limits, int64_t steps, bool looks_ahead = false) {
   constexpr size_t kMostQueued = 12;
   // Each request ahead takes at most a step for each of its tokens, and failures repeat a few.
   constexpr int64_t kLongestWait = kMostQueued * 48;
   std::mt19937 random(3);
   const auto below = [&](size_t bound) { return static_cast<int64_t>(random() % bound); };
-  Simulation simulation(limits);
+  Simulation simulation(limits, looks_ahead);
   while (simulation.num_steps < steps) {
     while (simulation.arrivals.empty() || (simulation.arrivals.size() < kMostQueued && below(7) == 0)) {
       std::vector<TokenId> prompt(1 + below(28));
@@ -151,7 +180,9 @@ void simulate(const SchedulerLimits& limits, int64_t steps) {
   EXPECT_EQ(stats.num_cached_tokens > stats.num_prompt_tokens / 10, limits.enable_prefix_caching);
 }
 
-TEST(Scheduler, OverAMillionStepsLeaksNoBlockSharesNoWrittenOneAndStarvesNoRequest) { simulate(kLimits, 1'000'000); }
+TEST(Scheduler, OverAMillionStepsLeaksNoBlockSharesNoWrittenOneAndStarvesNoRequest) {
+  for (const bool looks_ahead : {false, true}) simulate(kLimits, 500'000, looks_ahead);
+}
 
 TEST(Scheduler, KeepsItsRulesWithNoCacheOrASmallOne) {
   SchedulerLimits limits = kLimits;

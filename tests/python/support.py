@@ -179,8 +179,7 @@ def assert_close(actual, expected):
 
 
 def run_cli(*arguments, **options):
-    command = [sys.executable, "-m", "tenon", "generate", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=300, **options)
+    return run_tenon("generate", *arguments, check=False, **options)
 
 
 def run_tenon(*arguments, check=True, **options):

@@ -1,5 +1,6 @@
 #include "providers/cuda/device.h"
 
+#include "core/async_stream.h"
 #include "core/kernel_tier.h"
 
 namespace tenon::cuda {
@@ -44,7 +45,26 @@ class GpuMark final : public TimeMark {
   GPU(Event_t) event_ = nullptr;
 };
 
-class GpuStream final : public Stream {
+class GpuFence final : public Fence {
+ public:
+  explicit GpuFence(GPU(Stream_t) stream) : stream_(stream) {
+    check(GPU(EventCreateWithFlags)(&event_, GPU(EventDisableTiming)), "creating an event");
+  }
+  GpuFence(const GpuFence&) = delete;
+  GpuFence& operator=(const GpuFence&) = delete;
+  ~GpuFence() override { GPU(EventDestroy)(event_); }
+
+  void record() override {
+    check(GPU(EventRecordWithFlags)(event_, stream_, GPU(EventRecordDefault)), "recording an event");
+  }
+  void wait() override { check(GPU(EventSynchronize)(event_), "running kernels"); }
+
+ private:
+  GPU(Stream_t) stream_;
+  GPU(Event_t) event_ = nullptr;
+};
+
+class GpuStream final : public AsyncStream {
  public:
   GpuStream() { check(GPU(StreamCreateWithFlags)(&stream_, GPU(StreamNonBlocking)), "creating a stream"); }
   explicit GpuStream(GPU(Stream_t) borrowed) : stream_(borrowed), is_owned_(false) {}
@@ -66,6 +86,7 @@ class GpuStream final : public Stream {
   }
   void synchronize() override { check(GPU(StreamSynchronize)(stream_), "running kernels"); }
   std::unique_ptr<TimeMark> create_mark() override { return std::make_unique<GpuMark>(stream_); }
+  std::unique_ptr<Fence> create_fence() override { return std::make_unique<GpuFence>(stream_); }
   void* handle() const override { return stream_; }
 
   Graph capture(const std::function<void()>& enqueue) override {

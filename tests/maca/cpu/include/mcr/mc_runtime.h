@@ -6,7 +6,7 @@
 
 enum mcError_t { mcSuccess, mcErrorMemoryAllocation, mcErrorInvalidConfiguration, mcErrorLaunchFailure };
 enum mcStreamCaptureStatus { mcStreamCaptureStatusNone, mcStreamCaptureStatusActive };
-enum { mcEventRecordDefault, mcEventRecordExternal };
+enum { mcEventRecordDefault, mcEventRecordExternal, mcEventDisableTiming };
 enum { mcMemcpyHostToDevice, mcMemcpyDeviceToHost };
 enum { mcStreamNonBlocking, mcStreamCaptureModeRelaxed };
 enum macaDataType { MACA_R_32F, MACA_R_16F, MACA_R_16BF };
@@ -47,6 +47,7 @@ mcError_t mcGraphLaunch(mcGraphExec_t executable, mcStream_t stream);
 mcError_t mcGraphDestroy(mcGraph_t graph);
 inline mcError_t mcGraphExecDestroy(mcGraphExec_t executable) { return mcGraphDestroy(executable); }
 mcError_t mcEventCreate(mcEvent_t* event);
+inline mcError_t mcEventCreateWithFlags(mcEvent_t* event, unsigned /*flags*/) { return mcEventCreate(event); }
 mcError_t mcEventDestroy(mcEvent_t event);
 mcError_t mcEventRecordWithFlags(mcEvent_t event, mcStream_t stream, unsigned flags);
 inline mcError_t mcEventSynchronize(mcEvent_t /*event*/) { return mcSuccess; }

@@ -12,6 +12,7 @@
 #define mcStreamCaptureStatus cudaStreamCaptureStatus
 #define mcStream_t cudaStream_t
 #define mcErrorMemoryAllocation cudaErrorMemoryAllocation
+#define mcEventDisableTiming cudaEventDisableTiming
 #define mcEventRecordDefault cudaEventRecordDefault
 #define mcEventRecordExternal cudaEventRecordExternal
 #define mcMemcpyDeviceToHost cudaMemcpyDeviceToHost
@@ -21,6 +22,7 @@
 #define mcStreamNonBlocking cudaStreamNonBlocking
 #define mcSuccess cudaSuccess
 #define mcEventCreate cudaEventCreate
+#define mcEventCreateWithFlags cudaEventCreateWithFlags
 #define mcEventDestroy cudaEventDestroy
 #define mcEventElapsedTime cudaEventElapsedTime
 #define mcEventRecordWithFlags cudaEventRecordWithFlags
