@@ -5,6 +5,7 @@
 
 #include "bench/peaks.h"
 #include "core/device.h"
+#include "core/host_features.h"
 #include "core/thread_pool.h"
 
 #ifdef __x86_64__
@@ -66,6 +67,7 @@ struct InstructionSet {
   float (*read)(const std::byte* memory, int streams);
   float (*multiply)();
   int flops_per_instruction;
+  int64_t instructions = kSteps * kChains;
 };
 
 float read_base(const std::byte* memory, int streams) { return Loops<Floats4>::read(memory, streams); }
@@ -94,12 +96,39 @@ float multiply_base() { return Loops<Floats4>::multiply(); }
   for (const __m512& sum : sums) total += sum;
   return total[0];
 }
+
+constexpr int64_t kAmxInstructions = 400'000;
+
+/// The operands are not zeros, on which the unit draws less power and keeps a higher clock.
+[[gnu::target("amx-tile,amx-bf16")]] float multiply_amx() {
+  alignas(64) uint8_t shapes[64] = {1};
+  for (int tile = 0; tile < 8; ++tile) {
+    shapes[16 + 2 * tile] = 64;
+    shapes[48 + tile] = 16;
+  }
+  uint16_t operands[16][32];
+  for (int i = 0; i < 16 * 32; ++i) operands[i / 32][i % 32] = 0x3C00 | (i * 40503 & 0x81FF);
+  float sums[16][16];
+  asm volatile("ldtilecfg %0" : : "m"(shapes), "m"(operands));
+  _tile_loadd(4, operands, 64);
+  _tile_loadd(5, operands, 64);
+  for (int64_t i = 0; i < kAmxInstructions; i += 4) {
+    _tile_dpbf16ps(0, 4, 5);
+    _tile_dpbf16ps(1, 4, 5);
+    _tile_dpbf16ps(2, 4, 5);
+    _tile_dpbf16ps(3, 4, 5);
+  }
+  _tile_stored(0, sums, 64);
+  _tile_release();
+  return sums[0][0];
+}
 #endif
 
 std::vector<InstructionSet> widest_instruction_sets() {
 #ifdef __x86_64__
   const InstructionSet avx512 = {read_avx512, multiply_avx512, 32};
-  if (__builtin_cpu_supports("avx512bf16")) return {avx512, {read_avx512, multiply_bfloat16, 64}};
+  if (enable_amx()) return {{read_avx512, multiply_amx, 2 * 16 * 16 * 32, kAmxInstructions}};
+  if (has_avx512_bfloat16()) return {avx512, {read_avx512, multiply_bfloat16, 64}};
   if (__builtin_cpu_supports("avx512f")) return {avx512};
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {{read_avx2, multiply_avx2, 16}};
 #endif
@@ -135,7 +164,7 @@ Peaks measure_host_peaks() {
         std::max(peaks.bytes_per_second, sustained_rate(kTaskBytes, memory.bytes() / kTaskBytes, read));
   }
   for (const InstructionSet& set : sets) {
-    const double rate = sustained_rate(double{kSteps} * kChains * set.flops_per_instruction,
+    const double rate = sustained_rate(static_cast<double>(set.instructions) * set.flops_per_instruction,
                                        4 * int64_t{thread_count()}, [&](int64_t /*task*/) { return set.multiply(); });
     peaks.flops_per_second = std::max(peaks.flops_per_second, rate);
   }

@@ -9,7 +9,6 @@ struct Peaks {
 };
 
 /// Of Tenon's threads, by loops that only read and only multiply, in the widest instructions that the processor has.
-/// AMX is not counted.
 Peaks measure_host_peaks();
 
 }  // namespace tenon::bench

@@ -30,14 +30,20 @@ double moved_bytes(const Call& call) {
   return bytes;
 }
 
-/// Gives the call's weights the form that they have in a model. Their values do not matter here.
-void as_in_a_model(Call& call, const Provider& provider, Operands& operands) {
+/// Gives the call's weights the form that they have in a model. What a packed one costs to read depends on its values.
+void as_in_a_model(Call& call, const Provider& provider, Operands& operands, Stream& stream) {
   call.for_each_tensor([&](const FieldInfo& field, Tensor& tensor) {
     if (field.role != Role::kWeight) return;
     tensor.immutable = true;
     if (provider.packing == nullptr) return;
-    tensor.base = operands.normal({ceil_div(provider.packing->bytes(tensor), size_of(tensor.dtype))}).base;
+    const Buffer memory = host_device().allocate(tensor.bytes());
+    stream.download(memory.data(), tensor.data(), memory.bytes());
+    stream.synchronize();
+    const Tensor rows = Tensor::contiguous(host_device(), memory.data(), tensor.dtype, tensor.shape);
+    tensor.base = operands.zeros({ceil_div(provider.packing->bytes(tensor), size_of(tensor.dtype))}).base;
     tensor.packing = provider.packing;
+    provider.packing->pack(tensor, 0, rows, stream);
+    stream.synchronize();
   });
 }
 
@@ -72,7 +78,7 @@ Timing time_slot(const Registry& registry, Device& device, DType dtype, const Wo
     timing.bytes = workload.elements > 0 ? workload.elements * static_cast<double>(size_of(dtype)) : moved_bytes(call);
     touched += static_cast<int64_t>(timing.bytes);
     try {
-      as_in_a_model(call, *selector.choose(call).provider, operands);
+      as_in_a_model(call, *selector.choose(call).provider, operands, *stream);
       recorder.call(call);
     } catch (const InvalidInput& error) {
       timing.refusal = error.what();

@@ -30,7 +30,7 @@ Trial::Outcome Trial::run(const Provider& provider, Device& device, Stream& stre
   const Buffer pool = device.allocate(operands_.used_bytes());
   stream.upload(pool.data(), operands_.pool(), pool.bytes());
   Call call = rebased(call_, pool, device);
-  Buffer packed;
+  std::vector<Buffer> packed;
   call.for_each_tensor([&](const FieldInfo& field, Tensor& tensor) {
     if (field.role != Role::kWeight || !pack_weights) return;
     tensor.immutable = true;
@@ -40,8 +40,7 @@ Trial::Outcome Trial::run(const Provider& provider, Device& device, Stream& stre
     Tensor source = tensor;
     source.base = operands_.pool();
     copy_elements(rows, source);
-    packed = device.allocate(provider.packing->bytes(rows));
-    tensor = rebased(rows, packed, device);
+    tensor = rebased(rows, packed.emplace_back(device.allocate(provider.packing->bytes(rows))), device);
     tensor.packing = provider.packing;
     provider.packing->pack(tensor, 0, rows, stream);
   });

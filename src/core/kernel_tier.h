@@ -4,7 +4,7 @@
 
 namespace tenon {
 
-enum class KernelTier : uint8_t { kPortable, kSse4, kAvx2, kAvx512, kBest };
+enum class KernelTier : uint8_t { kPortable, kSse4, kAvx2, kAvx512, kAvx512Bf16, kAmx, kBest };
 
 /// The cap that TENON_KERNELS puts on the native kernels.
 KernelTier kernel_tier();

@@ -8,7 +8,7 @@ namespace tenon {
 
 class Stream;
 
-/// A provider's own layout for a weight matrix.
+/// A provider's own layout for a weight matrix, or for a stack of them. Rows are counted along the first axis.
 class Packing {
  public:
   /// `pack` is given pieces that start on a multiple of this many rows.

@@ -29,8 +29,8 @@ struct FusedExperts {
   static constexpr std::string_view kName = "fused_experts";
   static constexpr auto fields() {
     using Op = FusedExperts;
-    return std::tuple(field::input("hidden_states", &Op::hidden_states), field::input("w1", &Op::w1),
-                      field::input("w2", &Op::w2), field::input("topk_weights", &Op::topk_weights),
+    return std::tuple(field::input("hidden_states", &Op::hidden_states), field::weight("w1", &Op::w1),
+                      field::weight("w2", &Op::w2), field::input("topk_weights", &Op::topk_weights),
                       field::input("topk_ids", &Op::topk_ids), field::attribute("inplace", &Op::inplace),
                       field::attribute("activation", &Op::activation),
                       field::attribute("apply_router_weight_on_input", &Op::apply_router_weight_on_input),

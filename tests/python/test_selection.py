@@ -70,12 +70,12 @@ def test_the_lowest_allowed_slot_runs_unless_another_is_preferred(explain):
     ]
 
 
-def test_naming_a_part_decomposes_only_the_fused_calls_that_hold_it(explain, device):
+def test_naming_a_part_decomposes_only_the_fused_calls_that_hold_it(explain):
     def fused(calls):
         return {tuple(call["parts"]) for call in calls if call["parts"]}
 
     by_default = fused(explain({}))
-    assert any("silu_and_mul" in parts for parts in by_default) == (device == "cuda")
+    assert any("silu_and_mul" in parts for parts in by_default)
     calls = explain({"silu_and_mul": {"implementations": [0]}})
     assert fused(calls) == {parts for parts in by_default if "silu_and_mul" not in parts}
     assert sum(call["op"] == "silu_and_mul" for call in calls) == 2 * 3

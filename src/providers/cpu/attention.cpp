@@ -2,38 +2,42 @@
 #include "ops/cache_append.h"
 #include "ops/flash_attn_varlen_func.h"
 #include "providers/cpu/attention_bounds.h"
-#include "providers/cpu/providers.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "providers/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "providers/cpu/product-inl.h"
+#include "providers/cpu/readers-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::cpu::HWY_NAMESPACE {
 namespace {
 
 // A task is one KV head and a run of rows, where a row is a query token and one head of its group. It walks the keys
-// in tiles with an online softmax. Tiles start at multiples of 64 keys in prefill and in decode, and a hidden key
+// in spans with an online softmax. Spans start at multiples of 128 keys in prefill and in decode, and a hidden key
 // adds an exact zero, so a row's bits do not depend on what else is in the call.
-constexpr int kKeyTile = 64;
-constexpr int kTaskRows = 16 * kTileRows;
+constexpr int kSpanKeys = 128;
+constexpr int kTaskRows = 96;
+// The padding keeps a tile's rows out of one another's cache sets.
+constexpr int64_t kScoresStride = kSpanKeys + 16;
+constexpr int64_t kSumsStride = ops::kMaxHeadDim + 16;
 
-/// One thread's memory. Rows of queries and sums are head_dim, rounded up to whole panels, apart.
+/// One thread's memory. The first three hold the unit's elements.
 struct Scratch {
-  HWY_ALIGN float queries[kTaskRows * ops::kMaxHeadDim];
-  HWY_ALIGN float sums[kTaskRows * ops::kMaxHeadDim];
-  HWY_ALIGN float keys[kKeyTile * ops::kMaxHeadDim];  ///< Panels of the tensors' own type.
-  HWY_ALIGN float values[kKeyTile * ops::kMaxHeadDim];
-  HWY_ALIGN float scores[kTileRows][kKeyTile];
+  HWY_ALIGN float queries[Runs<float>::elements(kTaskRows, ops::kMaxHeadDim)];
+  HWY_ALIGN float weights[Runs<float>::elements(kTaskRows, kSpanKeys)];
+  HWY_ALIGN float panel[kPanelRows * std::max<int64_t>(ops::kMaxHeadDim, kSpanKeys)];
+  HWY_ALIGN float scores[kTaskRows][kScoresStride];
+  HWY_ALIGN float sums[kTaskRows][kSumsStride];
+  HWY_ALIGN float totals[kTaskRows][kLanes];
   float largest[kTaskRows];
-  float total[kTaskRows];
 };
 
-template <class T>
+template <class Math, class T>
 class Task {
  public:
+  using Element = Math::Element;
+
   Task(const ops::AttentionProblem& problem, int index, int kv_head, int first_row, Scratch& scratch)
       : p_(problem),
         s_(scratch),
@@ -42,132 +46,172 @@ class Task {
         kv_head_(kv_head),
         first_row_(first_row),
         rows_(std::min(kTaskRows, sequence_.num_queries * problem.group_size() - first_row)),
-        width_(round_up<int64_t>(problem.head_dim, kPanelRows)) {}
+        width_(padded_depth(problem.head_dim)) {}
 
   void run() {
     if (rows_ <= 0) return;
+    [[maybe_unused]] const Math registers(rows_);
+    const int end = p_.visible_keys(sequence_, token(rows_ - 1)).end;
+    span_ = p_.visible_keys(sequence_, token(0)).first / kSpanKeys * kSpanKeys;
+    if (span_ < end) locate(span_, end, keys_, p_.k);
     start();
-    for (int tile = first_key(0) / kKeyTile * kKeyTile; tile < end_key(rows_ - 1); tile += kKeyTile) {
-      const int keys = std::min(kKeyTile, end_key(rows_ - 1) - tile);
-      load_tile(tile, keys);
-      for (int row = 0; row < rows_; row += kTileRows) {
-        const int height = std::min(kTileRows, rows_ - row);
-        if (tile < end_key(row + height - 1) && first_key(row) < tile + keys) attend(row, height, tile, keys);
-      }
+    for (; span_ < end; span_ += kSpanKeys) {
+      const int count = std::min(kSpanKeys, end - span_);
+      locate(span_, end, values_, p_.v);
+      score(count);
+      for (int row = 0; row < rows_; ++row) weigh(row, reach(row / kTileRows * kTileRows));
+      if (span_ + kSpanKeys < end) locate(span_ + kSpanKeys, end, keys_, p_.k);
+      add_values(count);
     }
     finish();
   }
 
  private:
+  static constexpr int kTileRows = Math::kTileRows;
+  static_assert(kTaskRows % kTileRows == 0);
+  using Rows = const T* [kSpanKeys];
+
   int token(int row) const { return (first_row_ + row) / p_.group_size(); }
   int head(int row) const { return kv_head_ * p_.group_size() + (first_row_ + row) % p_.group_size(); }
-  int first_key(int row) const { return p_.visible_keys(sequence_, token(row)).first; }
-  int end_key(int row) const { return p_.visible_keys(sequence_, token(row)).end; }
+  Element* panel() const { return reinterpret_cast<Element*>(s_.panel); }
+  Runs<Element> runs(float* memory) const {
+    return {reinterpret_cast<Element*>(memory), Runs<Element>::stride_for(rows_)};
+  }
+
+  /// How far into the span the tile that starts at `row` looks, in whole runs.
+  int reach(int row) const {
+    const int end = visible_[std::min(row + kTileRows, rows_) - 1].end - span_;
+    return end > 0 && visible_[row].first < span_ + kSpanKeys ? std::min(round_up(end, kRun), kSpanKeys) : 0;
+  }
 
   void start() {
-    std::fill_n(s_.queries, rows_ * width_, 0.0F);
-    std::fill_n(s_.sums, rows_ * width_, 0.0F);
-    std::fill_n(s_.largest, rows_, -INFINITY);
-    std::fill_n(s_.total, rows_, 0.0F);
     for (int row = 0; row < rows_; ++row) {
-      convert(s_.queries + row * width_, p_.q.at<T>(index_, sequence_.first_query + token(row), head(row)),
-              p_.head_dim);
+      visible_[row] = p_.visible_keys(sequence_, token(row));
+      set_runs(runs(s_.queries), row, p_.q.at<T>(index_, sequence_.first_query + token(row), head(row)), p_.head_dim,
+               1);
+      std::fill_n(s_.sums[row], width_, 0.0F);
+      store(s_.totals[row], splat(0));
+      s_.largest[row] = -INFINITY;
     }
   }
 
-  void load_tile(int tile, int keys) {
-    const T* key_rows[kKeyTile];
-    const T* value_rows[kKeyTile];
-    for (int j = 0; j < keys; ++j) {
-      const auto [block, row] = p_.locate(index_, sequence_.first_key + tile + j);
-      key_rows[j] = p_.k.at<T>(block, row, kv_head_);
-      value_rows[j] = p_.v.at<T>(block, row, kv_head_);
+  /// Rows from `end` on are zeros.
+  void locate(int span, int end, Rows& rows, const ops::Heads& heads) const {
+    static constexpr T kZeros[ops::kMaxHeadDim] = {};
+    const int count = std::min(kSpanKeys, end - span);
+    for (int j = 0; j < count;) {
+      auto [block, row] = p_.locate(index_, sequence_.first_key + span + j);
+      const int stop = p_.block_table != nullptr ? std::min(count, j + p_.page_size - row) : count;
+      while (j < stop) rows[j++] = heads.at<T>(block, row++, kv_head_);
     }
-    // Pages are too short and too scattered for the hardware's prefetcher alone.
-    const auto prefetch = [&](const T* const* rows, int first) {
-      for (int j = first; j < std::min<int>(keys, first + kPanelRows); ++j) {
-        for (int d = 0; d < p_.head_dim; d += 64 / sizeof(T)) __builtin_prefetch(rows[j] + d);
+    std::fill(rows + count, rows + kSpanKeys, kZeros);
+  }
+
+  // Pages are too short and too scattered for the hardware's prefetcher alone. So reading the keys prefetches their
+  // values, and reading the values prefetches the next keys.
+  void score(int count) {
+    for (int first = 0; first < count; first += kPanelRows) {
+      transpose_rows<Math>(panel(), keys_ + first, p_.head_dim, 1, values_ + first);
+      for (int row = 0; row < rows_; row += kTileRows) {
+        if (first >= reach(row)) continue;
+        Math::multiply({runs(s_.queries).from(row, 0), std::min(kTileRows, rows_ - row), panel(), width_,
+                        s_.scores[row] + first, kScoresStride, /*accumulate=*/false});
       }
-    };
-    prefetch(key_rows, 0);
-    for (int j = 0; j < keys; j += kPanelRows) {
-      prefetch(key_rows, j + kPanelRows);
-      prefetch(value_rows, j);
-      pack_panel(key_panels() + j / kPanelRows * panel_elements<T>(p_.head_dim), key_rows + j,
-                 std::min<int64_t>(kPanelRows, keys - j), p_.head_dim);
     }
-    for (int j = 0; j < keys; ++j) {
-      for (int64_t d = 0; d < width_; d += kLanes) {
-        const Vec part = d < p_.head_dim ? load(value_rows[j] + d, std::min(kLanes, p_.head_dim - d)) : splat(0);
-        store(s_.values + d / kPanelRows * kKeyTile * kPanelRows + index_in_panel<float>(d % kPanelRows, j), part);
+  }
+
+  void add_values(int count) {
+    for (int64_t first = 0; first < width_; first += kPanelRows) {
+      first + kPanelRows <= p_.head_dim ? put_values<true>(count, first) : put_values<false>(count, first);
+      for (int row = 0; row < rows_; row += kTileRows) {
+        if (reach(row) == 0) continue;
+        Math::multiply({runs(s_.weights).from(row, 0), std::min(kTileRows, rows_ - row), panel(), reach(row),
+                        s_.sums[row] + first, kSumsStride, /*accumulate=*/true});
       }
     }
   }
 
-  void attend(int row, int height, int tile, int keys) {
-    multiply(Product<T>{s_.queries + row * width_, width_, key_panels(), panel_elements<T>(p_.head_dim),
-                        round_up(p_.head_dim, kGroup<T>), s_.scores[0], kKeyTile, /*accumulate=*/false},
-             height, ceil_div(keys, kPanelRows));
-    for (int i = 0; i < height; ++i) {
-      adjust_scores(s_.scores[i], row + i, tile);
-      exponentiate(s_.scores[i], row + i);
+  template <bool kIsWhole>
+  void put_values(int count, int64_t first) const {
+    Element* const target = panel();
+    for (int j = 0; j < round_up(count, kRun); j += 2) {
+      for (int64_t i = first; i < first + kPanelRows; i += kCacheLineBytes / sizeof(T)) {
+        __builtin_prefetch(keys_[j] + i, 0, 2);
+        __builtin_prefetch(keys_[j + 1] + i, 0, 2);
+      }
+      const T* const pair[] = {values_[j], values_[j + 1]};
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        const int64_t d = first + vector * kLanes;
+        const int64_t n = kIsWhole ? kLanes : std::clamp<int64_t>(p_.head_dim - d, 0, kLanes);
+        Math::put(target, j, vector, load(pair[0] + d, n), load(pair[1] + d, n));
+      }
     }
-    multiply(Product<float>{s_.scores[0], kKeyTile, s_.values, kKeyTile * kPanelRows, keys, s_.sums + row * width_,
-                            width_, /*accumulate=*/true},
-             height, width_ / kPanelRows);
   }
 
-  void adjust_scores(float* scores, int row, int tile) const {
-    const auto first = static_cast<float>(first_key(row) - tile);
-    const auto end = static_cast<float>(end_key(row) - tile);
-    const auto own_key = static_cast<float>(sequence_.position(token(row)) - tile);
-    const float slope = p_.slope(index_, head(row));
-    for (int64_t j = 0; j < kKeyTile; j += kLanes) {
+  /// Applies the scoring rule to a row's products in place, and returns its largest score so far.
+  float adjust_scores(int row, int count) const {
+    float* const scores = s_.scores[row];
+    const int first = visible_[row].first - span_;
+    const int end = visible_[row].end - span_;
+    const Vec scale = splat(p_.scale);
+    Vec most = splat(s_.largest[row]);
+    const bool is_plain = !(p_.softcap > 0) && p_.slopes == nullptr;
+    int j = 0;
+    for (; is_plain && first <= 0 && j + kLanes <= std::min(end, count); j += kLanes) {
+      const Vec score = hn::Mul(load(scores + j), scale);
+      store(scores + j, score);
+      most = hn::Max(most, score);
+    }
+    const float slope = is_plain ? 0 : p_.slope(index_, head(row));
+    const auto own_key = static_cast<float>(is_plain ? 0 : sequence_.position(token(row)) - span_);
+    for (; j < count; j += kLanes) {
       const Vec key = hn::Iota(kFloats, static_cast<float>(j));
-      Vec score = hn::Mul(load(scores + j), splat(p_.scale));
+      Vec score = hn::Mul(load(scores + j), scale);
       if (p_.softcap > 0) score = hn::Mul(splat(p_.softcap), hn::Tanh(kFloats, hn::Div(score, splat(p_.softcap))));
       if (slope != 0) score = hn::NegMulAdd(splat(slope), hn::Abs(hn::Sub(splat(own_key), key)), score);
-      const auto visible = hn::And(hn::Ge(key, splat(first)), hn::Lt(key, splat(end)));
-      store(scores + j, hn::IfThenElse(visible, score, splat(-INFINITY)));
+      const auto visible =
+          hn::And(hn::Ge(key, splat(static_cast<float>(first))), hn::Lt(key, splat(static_cast<float>(end))));
+      score = hn::IfThenElse(visible, score, splat(-INFINITY));
+      store(scores + j, score);
+      most = hn::Max(most, score);
     }
+    return max_of(most);
   }
 
-  /// Turns scores into weights, and rescales the row's sums if its largest score has grown.
-  void exponentiate(float* scores, int row) {
-    Vec most = splat(s_.largest[row]);
-    for (int64_t j = 0; j < kKeyTile; j += kLanes) most = hn::Max(most, load(scores + j));
-    const float largest = max_of(most);
+  /// Turns `count` scores into weights, and rescales the row's sums if its largest score has grown.
+  void weigh(int row, int count) {
+    if (count == 0) return;
+    const float largest = adjust_scores(row, count);
     const float shift = largest == -INFINITY ? 0 : largest;
-    Vec total = splat(0);
-    for (int64_t j = 0; j < kKeyTile; j += kLanes) {
+    Vec total = load(s_.totals[row]);
+    if (largest != s_.largest[row] && s_.largest[row] != -INFINITY) {
+      const Vec factor = splat(std::exp(s_.largest[row] - shift));
+      for (int64_t d = 0; d < width_; d += kLanes) store(s_.sums[row] + d, hn::Mul(load(s_.sums[row] + d), factor));
+      total = hn::Mul(total, factor);
+    }
+    const Runs<Element> weights = runs(s_.weights).from(row, 0);
+    const float* const scores = s_.scores[row];
+    for (int j = 0; j < count; j += kLanes) {
       const Vec weight = exp(hn::Sub(load(scores + j), splat(shift)));
       total = hn::Add(total, weight);
-      store(scores + j, round_to<T>(weight));
+      store(weights.at(0, j), std::is_same_v<Element, T> ? weight : round_to<T>(weight));
     }
-    if (largest != s_.largest[row]) {
-      const float factor = std::exp(s_.largest[row] - shift);
-      float* sums = s_.sums + row * width_;
-      for (int64_t d = 0; d < width_; d += kLanes) store(sums + d, hn::Mul(load(sums + d), splat(factor)));
-      s_.total[row] *= factor;
-      s_.largest[row] = largest;
-    }
-    s_.total[row] += sum_of(total);
+    store(s_.totals[row], total);
+    s_.largest[row] = largest;
   }
 
   void finish() const {
     for (int row = 0; row < rows_; ++row) {
       const int query = sequence_.first_query + token(row);
-      const float total = s_.total[row];
+      const float total = sum_of(load(s_.totals[row]));
       T* out = p_.out.at<T>(index_, query, head(row));
       for_each_vector(p_.head_dim, [&](int64_t d, int64_t n) HWY_ATTR {
-        store(out + d, total == 0 ? splat(0) : hn::Div(load(s_.sums + row * width_ + d), splat(total)), n);
+        store(out + d, total == 0 ? splat(0) : hn::Div(load(s_.sums[row] + d), splat(total)), n);
       });
       if (p_.lse != nullptr)
         *p_.lse_at(index_, query, head(row)) = total == 0 ? INFINITY : s_.largest[row] + std::log(total);
     }
   }
-
-  T* key_panels() const { return reinterpret_cast<T*>(s_.keys); }
 
   const ops::AttentionProblem& p_;
   Scratch& s_;
@@ -177,28 +221,36 @@ class Task {
   int first_row_;
   int rows_;
   int64_t width_;
+  int span_ = 0;  ///< Its first key.
+  Rows keys_;
+  Rows values_;
+  ops::AttentionProblem::Keys visible_[kTaskRows];
 };
 
+template <Unit kUnit>
 void attend(const ops::AttentionProblem& problem, Scratch* scratch) {
   const int64_t row_tasks = ceil_div(int64_t{problem.max_queries} * problem.group_size(), kTaskRows);
-  visit_float(problem.dtype, [&]<class T>(T) HWY_ATTR {
+  visit_dtype_of<kUnit>(problem.dtype, [&]<class T>(T) HWY_ATTR {
     parallel_for(row_tasks * problem.num_kv_heads * problem.batch, [&](int64_t task, int thread) HWY_ATTR {
       // Late rows see the most keys, so they go first.
       const auto first_row = static_cast<int>((row_tasks - 1 - task % row_tasks) * kTaskRows);
       const auto head = static_cast<int>(task / row_tasks);
-      Task<T>(problem, head / problem.num_kv_heads, head % problem.num_kv_heads, first_row, scratch[thread]).run();
+      Task<Arithmetic<kUnit>, T>(problem, head / problem.num_kv_heads, head % problem.num_kv_heads, first_row,
+                                 scratch[thread])
+          .run();
     });
   });
 }
 
-template <class Op>
-struct TiledAttention : Kernel<Op> {
-  static constexpr std::string_view kName = kTarget;
+template <class Op, Unit kUnit>
+struct TiledAttention : UnitKernel<Op, kUnit> {
+  static Refusal supports(const Op& args) { return TiledAttention::refusal_of(args.q.dtype); }
 
   TiledAttention() { this->workspace_bytes = thread_count() * static_cast<int64_t>(sizeof(Scratch)); }
   void run(const Op& args, const Launch& launch) const {
-    check_attention_bounds(Op::kName, args.problem());
-    attend(args.problem(), reinterpret_cast<Scratch*>(launch.workspace));
+    const ops::AttentionProblem problem = args.problem();
+    check_attention_bounds(Op::kName, problem);
+    attend<kUnit>(problem, reinterpret_cast<Scratch*>(launch.workspace));
   }
 };
 
@@ -209,9 +261,14 @@ void append(const ops::CacheAppend& work, const Launch& /*launch*/) {
   });
 }
 
+template <Unit kUnit>
+using VarlenOn = TiledAttention<ops::FlashAttnVarlenFunc, kUnit>;
+template <Unit kUnit>
+using KvcacheOn = ops::AfterAppend<TiledAttention<ops::FlashAttnWithKvcache, kUnit>, append>;
+
 void add_kernels(Registry& registry) {
-  registry.add_native<TiledAttention<ops::FlashAttnVarlenFunc>,
-                      ops::AfterAppend<TiledAttention<ops::FlashAttnWithKvcache>, append>>(kDevice);
+  add_for_each_unit<VarlenOn>(registry);
+  add_for_each_unit<KvcacheOn>(registry);
 }
 
 }  // namespace

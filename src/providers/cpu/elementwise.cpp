@@ -1,4 +1,5 @@
 #include "core/thread_pool.h"
+#include "ops/fused/qk_norm_rope_cache.h"
 #include "ops/fused_add_rms_norm.h"
 #include "ops/rotary_embedding.h"
 #include "ops/silu_and_mul.h"
@@ -8,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "providers/cpu/elementwise.cpp"
 #include <hwy/foreach_target.h>
 
-#include "providers/cpu/simd-inl.h"
+#include "providers/cpu/norm-inl.h"
 
 // Kernels that pass once or twice over each row.
 HWY_BEFORE_NAMESPACE();
@@ -27,20 +28,6 @@ void for_each_row(const Tensor& first, const Tensor& second, const Body& body) {
   });
 }
 
-template <class T>
-void normalize(T* out, const T* input, const T* weight, int64_t size, double epsilon) {
-  Vec squares = splat(0);
-  for_each_vector(size, [&](int64_t i, int64_t n) HWY_ATTR {
-    const Vec x = load(input + i, n);
-    squares = hn::MulAdd(x, x, squares);
-  });
-  const Vec scale = splat(1 / std::sqrt(sum_of(squares) / static_cast<float>(size) + static_cast<float>(epsilon)));
-  for_each_vector(size, [&](int64_t i, int64_t n) HWY_ATTR {
-    const Vec x = hn::Mul(load(input + i, n), scale);
-    store(out + i, weight != nullptr ? hn::Mul(x, load(weight + i, n)) : x, n);
-  });
-}
-
 struct RmsNorm : Kernel<ops::RmsNorm> {
   static constexpr std::string_view kName = kTarget;
 
@@ -55,12 +42,8 @@ struct FusedAddRmsNorm : Kernel<ops::FusedAddRmsNorm> {
   static constexpr std::string_view kName = kTarget;
 
   static void run(const Op& args, const Launch& /*launch*/) {
-    const int64_t size = args.input.shape[-1];
     for_each_row(args.input, args.residual, [&]<class T>(T* input, T* residual) HWY_ATTR {
-      for_each_vector(size, [&](int64_t i, int64_t n) HWY_ATTR {
-        store(residual + i, hn::Add(load(input + i, n), load(residual + i, n)), n);
-      });
-      normalize(input, residual, args.weight.data<T>(), size, args.epsilon);
+      add_and_normalize(input, residual, args.weight.data<T>(), args.input.shape[-1], args.epsilon);
     });
   }
 };
@@ -77,6 +60,29 @@ struct SiluAndMul : Kernel<ops::SiluAndMul> {
     });
   }
 };
+
+struct Turn {
+  bool is_neox = true;
+  bool is_inverse = false;
+};
+
+template <class T, class Table>
+HWY_INLINE void rotate_head(T* head, const Table* angles, int64_t pairs, Turn turn) {
+  for_each_vector(pairs, [&](int64_t i, int64_t n) HWY_ATTR {
+    // Neighbouring pairs are first sorted into two runs, as NeoX has them.
+    T sorted[2][kLanes];
+    for (int64_t j = 0; !turn.is_neox && j < 2 * n; ++j) sorted[j % 2][j / 2] = head[2 * i + j];
+    T* first = turn.is_neox ? head + i : sorted[0];
+    T* second = turn.is_neox ? head + pairs + i : sorted[1];
+    const Vec cos = load(angles + i, n);
+    const Vec sin = hn::Mul(load(angles + pairs + i, n), splat(turn.is_inverse ? -1.0F : 1.0F));
+    const Vec x = load(first, n);
+    const Vec y = load(second, n);
+    store(first, hn::NegMulAdd(y, sin, hn::Mul(x, cos)), n);
+    store(second, hn::MulAdd(x, sin, hn::Mul(y, cos)), n);
+    for (int64_t j = 0; !turn.is_neox && j < 2 * n; ++j) head[2 * i + j] = sorted[j % 2][j / 2];
+  });
+}
 
 struct RotaryEmbedding : Kernel<ops::RotaryEmbedding> {
   static constexpr std::string_view kName = kTarget;
@@ -99,32 +105,63 @@ struct RotaryEmbedding : Kernel<ops::RotaryEmbedding> {
       const int64_t position = checked_index(Op::kName, args.positions.data<int64_t>()[token], table.shape[0]);
       for (int64_t head = 0; head < heads; ++head) {
         rotate_head(states.data<T>() + rows(token * heads + head) + args.rope_dim_offset,
-                    table.data<Table>() + position * table.strides[0], table.shape[1] / 2, args);
+                    table.data<Table>() + position * table.strides[0], table.shape[1] / 2,
+                    {args.is_neox, args.inverse});
       }
-    });
-  }
-
-  template <class T, class Table>
-  static void rotate_head(T* head, const Table* angles, int64_t pairs, const Op& args) {
-    for_each_vector(pairs, [&](int64_t i, int64_t n) HWY_ATTR {
-      // Neighbouring pairs are first sorted into two runs, as NeoX has them.
-      T sorted[2][kLanes];
-      for (int64_t j = 0; !args.is_neox && j < 2 * n; ++j) sorted[j % 2][j / 2] = head[2 * i + j];
-      T* first = args.is_neox ? head + i : sorted[0];
-      T* second = args.is_neox ? head + pairs + i : sorted[1];
-      const Vec cos = load(angles + i, n);
-      const Vec sin = hn::Mul(load(angles + pairs + i, n), splat(args.inverse ? -1.0F : 1.0F));
-      const Vec x = load(first, n);
-      const Vec y = load(second, n);
-      store(first, hn::NegMulAdd(y, sin, hn::Mul(x, cos)), n);
-      store(second, hn::MulAdd(x, sin, hn::Mul(y, cos)), n);
-      for (int64_t j = 0; !args.is_neox && j < 2 * n; ++j) head[2 * i + j] = sorted[j % 2][j / 2];
     });
   }
 };
 
+struct QkNormRopeCache : Kernel<ops::QkNormRopeCache> {
+  static constexpr std::string_view kName = kTarget;
+
+  static Refusal supports(const Op& args) {
+    return args.cos_sin_cache.dtype == DType::kFloat32 ? Refusal() : "needs a float32 cos_sin_cache";
+  }
+
+  static void run(const Op& args, const Launch& /*launch*/) {
+    const int64_t elements = (args.query.shape[1] + 2 * args.key.shape[1]) * args.key.shape[2];
+    visit_float(args.query.dtype, [&]<class T>(T) HWY_ATTR {
+      parallel_rows(args.key.shape[0], elements, [&](int64_t token) HWY_ATTR { pass<T>(args, token); });
+    });
+  }
+
+  template <class T>
+  static void pass(const Op& args, int64_t token) {
+    const Tensor& table = args.cos_sin_cache;
+    const int64_t size = args.key.shape[2];
+    const int64_t position =
+        checked_index(ops::RotaryEmbedding::kName, args.positions.data<int64_t>()[token], table.shape[0]);
+    const auto head_of = [&](const Tensor& states, int64_t head) {
+      return states.data<T>() + token * states.strides[0] + head * states.strides[1];
+    };
+    const auto turn = [&](const Tensor& states, const Tensor& weight) HWY_ATTR {
+      for (int64_t head = 0; head < states.shape[1]; ++head) {
+        T* values = head_of(states, head);
+        if (weight) normalize(values, values, weight.data<T>(), size, args.epsilon);
+        rotate_head(values, table.data<float>() + position * table.strides[0], table.shape[1] / 2, Turn());
+      }
+    };
+    turn(args.query, args.query_norm_weight);
+    turn(args.key, args.key_norm_weight);
+
+    const int64_t slot = token < args.slot_mapping.shape[0] ? args.slot_mapping.data<int64_t>()[token] : -1;
+    if (slot < 0) return;
+    const int64_t page = args.key_cache.shape[1];
+    checked_index(ops::ReshapeAndCacheFlash::kName, slot, args.key_cache.shape[0] * page);
+    const auto write = [&](const Tensor& cache, const Tensor& states) {
+      T* row = cache.data<T>() + slot / page * cache.strides[0] + slot % page * cache.strides[1];
+      for (int64_t head = 0; head < states.shape[1]; ++head) {
+        std::copy_n(head_of(states, head), size, row + head * cache.strides[2]);
+      }
+    };
+    write(args.key_cache, args.key);
+    write(args.value_cache, args.value);
+  }
+};
+
 void add_kernels(Registry& registry) {
-  registry.add_native<RmsNorm, FusedAddRmsNorm, SiluAndMul, RotaryEmbedding>(kDevice);
+  registry.add_native<RmsNorm, FusedAddRmsNorm, SiluAndMul, RotaryEmbedding, QkNormRopeCache>(kDevice);
 }
 
 }  // namespace

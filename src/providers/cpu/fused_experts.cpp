@@ -1,98 +1,100 @@
 #include "ops/fused_experts.h"
 
-#include "core/thread_pool.h"
-#include "providers/cpu/providers.h"
+#include "providers/cpu/product.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "providers/cpu/fused_experts.cpp"
 #include <hwy/foreach_target.h>
 
-#include "providers/cpu/product-inl.h"
+#include "providers/cpu/units-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::cpu::HWY_NAMESPACE {
 namespace {
 
-// A choice is a token and one of its k experts. Choices are sorted by expert, so that a task can pack some columns of
-// one expert's weights once and multiply all of that expert's rows by them. out is written only after every token has
-// been read, which is what lets it be hidden_states.
+// A choice is a token and one of its k experts. Choices are sorted by expert, so that an expert's weights are read once
+// for all of its rows, and each of the two products is one job for all the experts. out is written only after every
+// token has been read, which is what lets it be hidden_states.
 
-/// The parts of the workspace. A row is a choice's place in the sorted order.
+/// A block's worth of one expert's rows. A row is a choice's place in the sorted order.
+struct Group {
+  int64_t expert;
+  Span rows;
+};
+
+/// The parts of the workspace.
 struct Memory {
   /// With a null `base`, only `bytes` means anything.
-  Memory(const ops::FusedExperts& args, std::byte* base) {
+  Memory(const ops::FusedExperts& args, const Multiplier& multiplier, std::byte* base) {
     const auto take = [&]<class T>(T*& part, int64_t count) {
       part = base != nullptr ? reinterpret_cast<T*>(base + bytes) : nullptr;
       bytes += round_up(count * static_cast<int64_t>(sizeof(T)), Buffer::kAlignment);
     };
     const int64_t choices = args.topk_ids.numel();
-    const int64_t size = args.w2.shape[1];
-    const int64_t inner = args.w2.shape[2];
-    panel_bytes = kTileColumns * left_stride_for(std::max(size, inner)) * size_of(args.out.dtype);
+    const int64_t widest = std::max(args.w2.shape[1], args.w2.shape[2]);
+    take(scratch, 2 * thread_count());
     take(first_rows, args.w1.shape[0] + 1);
+    take(groups, args.w1.shape[0] + choices / kBlockRows);
     take(rows, choices);
     take(weights, choices);
-    take(inputs, choices * left_stride_for(size));
-    take(activations, choices * left_stride_for(inner));
-    take(panels, panel_bytes * thread_count());
+    take(left, multiplier.left_bytes(choices, widest));
+    take(results, choices * widest * size_of(args.out.dtype));
   }
 
   int64_t bytes = 0;
-  int64_t panel_bytes = 0;
+  Scratch* scratch = nullptr;
   int64_t* first_rows = nullptr;  ///< Of each expert, and then the end of the last.
-  int64_t* rows = nullptr;        ///< Of each choice, or -1 if it has no expert here.
+  Group* groups = nullptr;
+  int64_t* rows = nullptr;  ///< Of each choice, or -1 if it has no expert here.
   float* weights = nullptr;
-  float* inputs = nullptr;  ///< The experts' results later take their place.
-  float* activations = nullptr;
-  std::byte* panels = nullptr;
+  std::byte* left = nullptr;     ///< The rows of the first product, and later of the second.
+  std::byte* results = nullptr;  ///< Likewise.
 };
 
 template <class T>
 class Pass {
  public:
-  Pass(const ops::FusedExperts& args, std::byte* workspace)
+  Pass(const ops::FusedExperts& args, const Multiplier& multiplier, std::byte* workspace)
       : args_(args),
-        m_(args, workspace),
+        multiplier_(multiplier),
+        m_(args, multiplier, workspace),
         experts_(args.w1.shape[0]),
         size_(args.w2.shape[1]),
         inner_(args.w2.shape[2]),
-        count_(args.topk_ids.shape[1]) {}
+        count_(args.topk_ids.shape[1]),
+        choices_(args.topk_ids.numel()) {}
 
-  void run() const {
+  void run() {
     route();
-    parallel_rows(args_.topk_ids.numel(), size_, [&](int64_t choice) HWY_ATTR { gather(choice); });
-    for_each_task(inner_, kGateColumns, &Pass::expand);
-    for_each_task(size_, kTileColumns, &Pass::contract);
+    parallel_rows(choices_, size_, [&](int64_t choice) HWY_ATTR { gather(choice); });
+    for_each_block(inner_, &Pass::expand);
+    parallel_rows(m_.first_rows[experts_], inner_,
+                  [&](int64_t row) { multiplier_.set_row(left(inner_), row, result(row, inner_), 1); });
+    for_each_block(size_, &Pass::contract);
     parallel_rows(args_.out.shape[0], count_ * size_, [&](int64_t token) HWY_ATTR { sum(token); });
   }
 
  private:
-  /// Half of a tile is gates, and half their up columns.
-  static constexpr int64_t kGateColumns = kTileColumns / 2;
-
-  struct Task {
-    int64_t expert;
-    int64_t first_row;
-    int64_t rows;
-    int64_t first_column;
-    int64_t width;
-    T* panels;
-  };
-
-  float* input(int64_t row) const { return m_.inputs + row * left_stride_for(size_); }
-  float* activation(int64_t row) const { return m_.activations + row * left_stride_for(inner_); }
+  Left left(int64_t depth) const { return {m_.left, choices_, depth}; }
+  T* result(int64_t row, int64_t width) const { return reinterpret_cast<T*>(m_.results) + row * width; }
 
   /// A counting sort. Each expert's entry counts down from its end to its start.
-  void route() const {
-    const int64_t choices = args_.topk_ids.numel();
+  void route() {
     std::fill_n(m_.first_rows, experts_ + 1, 0);
-    for (int64_t choice = 0; choice < choices; ++choice) {
+    for (int64_t choice = 0; choice < choices_; ++choice) {
       m_.rows[choice] = args_.expert_of(choice);
       if (m_.rows[choice] >= 0) ++m_.first_rows[m_.rows[choice]];
     }
     std::partial_sum(m_.first_rows, m_.first_rows + experts_ + 1, m_.first_rows);
-    for (int64_t choice = 0; choice < choices; ++choice) {
+    for (int64_t choice = 0; choice < choices_; ++choice) {
       if (m_.rows[choice] >= 0) m_.rows[choice] = --m_.first_rows[m_.rows[choice]];
+    }
+    for (int64_t expert = 0; expert < experts_; ++expert) {
+      const int64_t end = m_.first_rows[expert + 1];
+      const int64_t height = block_height(multiplier_, end - m_.first_rows[expert]);
+      for (int64_t row = m_.first_rows[expert]; row < end; row += height) {
+        m_.groups[num_groups_++] = {expert, {row, std::min(height, end - row)}};
+      }
     }
   }
 
@@ -100,78 +102,83 @@ class Pass {
     const int64_t row = m_.rows[choice];
     if (row < 0) return;
     m_.weights[row] = static_cast<float>(get(args_.topk_weights, choice));
-    convert(input(row), args_.hidden_states.data<T>() + choice / count_ * args_.hidden_states.strides[0], size_);
-    input(row)[size_] = activation(row)[inner_] = 0;  // Completes an odd last pair.
+    const Tensor& tokens = args_.hidden_states;
+    multiplier_.set_row(left(size_), row, tokens.data<T>() + choice / count_ * tokens.strides[0], 1);
   }
 
-  void for_each_task(int64_t columns, int64_t width, void (Pass::*body)(const Task&) const) const {
-    const int64_t column_tasks = ceil_div(columns, width);
-    parallel_for(experts_ * column_tasks, [&](int64_t task, int thread) HWY_ATTR {
-      const int64_t expert = task / column_tasks;
-      const int64_t rows = m_.first_rows[expert + 1] - m_.first_rows[expert];
-      const int64_t first_column = task % column_tasks * width;
-      if (rows == 0) return;
-      (this->*body)({expert, m_.first_rows[expert], rows, first_column, std::min(width, columns - first_column),
-                     reinterpret_cast<T*>(m_.panels + thread * m_.panel_bytes)});
+  void for_each_block(int64_t columns, void (Pass::*body)(int64_t expert, const Block&, Scratch*) const) const {
+    const int64_t width = block_width(num_groups_, columns);
+    const int64_t across = ceil_div(columns, width);
+    parallel_for(num_groups_ * across, [&](int64_t task, int thread) HWY_ATTR {
+      const Group& group = m_.groups[task / across];
+      const int64_t first = task % across * width;
+      (this->*body)(group.expert, {group.rows, {first, std::min(width, columns - first)}}, m_.scratch + 2 * thread);
     });
   }
 
-  void expand(const Task& task) const {
-    const Tensor matrix = args_.w1.select(0, task.expert);
-    const int64_t panels = ceil_div(task.width, kPanelRows);
-    pack_panels(task.panels, matrix, task.first_column, task.width);
-    pack_panels(task.panels + panels * panel_elements<T>(size_), matrix, inner_ + task.first_column, task.width);
-    const auto finish = [&](int64_t i, const float* sums) HWY_ATTR {
-      const Vec weight = splat(args_.apply_router_weight_on_input ? m_.weights[task.first_row + i] : 1);
-      for_each_vector(task.width, [&](int64_t c, int64_t n) HWY_ATTR {
-        const Vec gate = round_to<T>(hn::Mul(load(sums + c), weight));
-        const Vec up = round_to<T>(hn::Mul(load(sums + panels * kPanelRows + c), weight));
-        store(activation(task.first_row + i) + task.first_column + c, round_to<T>(silu_times<T>(gate, up)), n);
+  void expand(int64_t expert, const Block& block, Scratch* scratch) const {
+    const Right right(args_.w1, expert);
+    const Span up_columns{inner_ + block.columns.first, block.columns.count};
+    const Sums gates = multiplier_.multiply(left(size_), right, block, scratch[0]);
+    const Sums ups = multiplier_.multiply(left(size_), right, {block.rows, up_columns}, scratch[1]);
+    for (int64_t i = 0; i < block.rows.count; ++i) {
+      const Vec weight = splat(args_.apply_router_weight_on_input ? m_.weights[block.rows.first + i] : 1);
+      T* out = result(block.rows.first + i, inner_) + block.columns.first;
+      for_each_vector(block.columns.count, [&](int64_t c, int64_t n) HWY_ATTR {
+        const Vec gate = round_to<T>(hn::Mul(load(gates[i] + c, n), weight));
+        store(out + c, silu_times<T>(gate, round_to<T>(hn::Mul(load(ups[i] + c, n), weight))), n);
       });
-    };
-    multiply_rows(input(task.first_row), task.rows, size_, task.panels, 2 * panels, finish);
+    }
   }
 
-  void contract(const Task& task) const {
-    pack_panels(task.panels, args_.w2.select(0, task.expert), task.first_column, task.width);
-    const auto finish = [&](int64_t i, const float* sums) HWY_ATTR {
-      const Vec weight = splat(args_.apply_router_weight_on_input ? 1 : m_.weights[task.first_row + i]);
-      for_each_vector(task.width, [&](int64_t c, int64_t n) HWY_ATTR {
-        store(input(task.first_row + i) + task.first_column + c, round_to<T>(hn::Mul(load(sums + c), weight)), n);
-      });
-    };
-    multiply_rows(activation(task.first_row), task.rows, inner_, task.panels, ceil_div(task.width, kPanelRows), finish);
+  void contract(int64_t expert, const Block& block, Scratch* scratch) const {
+    const Sums sums = multiplier_.multiply(left(inner_), Right(args_.w2, expert), block, *scratch);
+    for (int64_t i = 0; i < block.rows.count; ++i) {
+      const Vec weight = splat(args_.apply_router_weight_on_input ? 1 : m_.weights[block.rows.first + i]);
+      T* out = result(block.rows.first + i, size_) + block.columns.first;
+      for_each_vector(block.columns.count,
+                      [&](int64_t c, int64_t n) HWY_ATTR { store(out + c, hn::Mul(load(sums[i] + c, n), weight), n); });
+    }
   }
 
   void sum(int64_t token) const {
     for_each_vector(size_, [&](int64_t c, int64_t n) HWY_ATTR {
       Vec total = splat(0);
       for (int64_t choice = token * count_; choice < (token + 1) * count_; ++choice) {
-        if (m_.rows[choice] >= 0) total = hn::Add(total, load(input(m_.rows[choice]) + c, n));
+        if (m_.rows[choice] >= 0) total = hn::Add(total, load(result(m_.rows[choice], size_) + c, n));
       }
       store(args_.out.data<T>() + token * args_.out.strides[0] + c, total, n);
     });
   }
 
   const ops::FusedExperts& args_;
+  const Multiplier& multiplier_;
   Memory m_;
   int64_t experts_;
   int64_t size_;
   int64_t inner_;
   int64_t count_;
+  int64_t choices_;
+  int64_t num_groups_ = 0;
 };
 
-struct GroupedExperts : Kernel<ops::FusedExperts> {
-  static constexpr std::string_view kName = kTarget;
+template <Unit kUnit>
+struct GroupedExperts : UnitKernel<ops::FusedExperts, kUnit> {
+  static const Packing* packing() { return &panel_packing(); }
+  static Refusal supports(const ops::FusedExperts& args) { return GroupedExperts::refusal_of(args.out.dtype); }
 
-  explicit GroupedExperts(const Op& args) { workspace_bytes = Memory(args, nullptr).bytes; }
-
-  static void run(const Op& args, const Launch& launch) {
-    visit_float(args.out.dtype, [&]<class T>(T) HWY_ATTR { Pass<T>(args, launch.workspace).run(); });
+  explicit GroupedExperts(const ops::FusedExperts& args) : multiplier(&multiplier_for(kUnit, args.out.dtype)) {
+    this->workspace_bytes = Memory(args, *multiplier, nullptr).bytes;
   }
+
+  void run(const ops::FusedExperts& args, const Launch& launch) const {
+    visit_float(args.out.dtype, [&]<class T>(T) HWY_ATTR { Pass<T>(args, *multiplier, launch.workspace).run(); });
+  }
+
+  const Multiplier* multiplier;
 };
 
-void add_kernels(Registry& registry) { registry.add_native<GroupedExperts>(kDevice); }
+void add_kernels(Registry& registry) { add_for_each_unit<GroupedExperts>(registry); }
 
 }  // namespace
 }  // namespace tenon::cpu::HWY_NAMESPACE

@@ -1,20 +1,16 @@
 #include "ops/gemm.h"
 
-#include "core/thread_pool.h"
-#include "providers/cpu/providers.h"
+#include "providers/cpu/product.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "providers/cpu/gemm.cpp"
 #include <hwy/foreach_target.h>
 
-#include "providers/cpu/product-inl.h"
+#include "providers/cpu/units-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::cpu::HWY_NAMESPACE {
 namespace {
-
-// As in linear, the left operand is widened to float32 once, and a task packs the columns that it multiplies.
-constexpr int64_t kTaskRows = 96 * kTileRows;
 
 /// `count` elements that lie `step` apart.
 template <class T>
@@ -38,67 +34,54 @@ T* element_at(const Tensor& matrices, int64_t batch, int64_t row, int64_t column
   return matrices.data<T>() + batch * matrices.strides[0] + row * matrices.strides[1] + column * matrices.strides[2];
 }
 
-class PanelGemm : public Kernel<ops::Gemm> {
- public:
-  static constexpr std::string_view kName = kTarget;
+/// The rows of the whole batch make one left operand.
+template <class T>
+void multiply(const ops::Gemm& args, const Multiplier& multiplier, std::byte* workspace) {
+  const ops::Gemm::Matrices m = args.matrices();
+  const int64_t rows = m.out.shape[1];
+  const Left left{workspace + scratch_bytes(1), m.left.num_rows(), m.left.shape[2]};
+  parallel_rows(left.rows, left.depth, [&](int64_t row) {
+    multiplier.set_row(left, row, element_at<T>(m.left, row / rows, row % rows, 0), m.left.strides[2]);
+  });
 
-  explicit PanelGemm(const Op& args)
-      : left_stride_(left_stride_for(args.matrices().left.shape[2])),
-        left_bytes_(args.Y.num_rows() * left_stride_ * size_of(DType::kFloat32)),
-        scratch_bytes_(kTileColumns * left_stride_ * size_of(args.Y.dtype)) {
-    workspace_bytes = left_bytes_ + scratch_bytes_ * thread_count();
-  }
-
-  void run(const Op& args, const Launch& launch) const {
-    visit_float(args.Y.dtype, [&]<class T>(T) HWY_ATTR { run_as<T>(args, launch.workspace); });
-  }
-
- private:
-  template <class T>
-  void run_as(const Op& args, std::byte* workspace) const {
-    const Op::Matrices m = args.matrices();
-    const int64_t rows = m.out.shape[1];
-    const int64_t columns = m.out.shape[2];
-    const int64_t depth = m.left.shape[2];
-    auto* const left = reinterpret_cast<float*>(workspace);
-    parallel_rows(m.left.num_rows(), depth, [&](int64_t row) HWY_ATTR {
-      float* target = left + row * left_stride_;
-      for_each_vector(depth, [&](int64_t i, int64_t n) HWY_ATTR {
-        store(target + i, load_spaced(element_at<T>(m.left, row / rows, row % rows, i), m.left.strides[2], n));
+  const Blocks blocks(multiplier, rows, m.out.shape[2]);
+  parallel_for(m.out.shape[0] * blocks.count(), [&](int64_t task, int thread) HWY_ATTR {
+    const int64_t batch = task / blocks.count();
+    const Block block = blocks[task % blocks.count()];
+    const Sums sums = multiplier.multiply(left, Right(m.right, batch),
+                                          {{batch * rows + block.rows.first, block.rows.count}, block.columns},
+                                          reinterpret_cast<Scratch*>(workspace)[thread]);
+    for (int64_t row = 0; row < block.rows.count; ++row) {
+      for_each_vector(block.columns.count, [&](int64_t i, int64_t n) HWY_ATTR {
+        const auto in = [&](const Tensor& matrices) {
+          return element_at<T>(matrices, batch, block.rows.first + row, block.columns.first + i);
+        };
+        Vec y = hn::Mul(load(sums[row] + i), splat(static_cast<float>(args.alpha)));
+        if (m.addend) {
+          y = hn::MulAdd(load_spaced(in(m.addend), m.addend.strides[2], n), splat(static_cast<float>(args.beta)), y);
+        }
+        store_spaced(in(m.out), m.out.strides[2], y, n);
       });
-      target[depth] = 0;  // Completes an odd last pair.
-    });
+    }
+  });
+}
 
-    const int64_t column_tasks = ceil_div(columns, kTileColumns);
-    const int64_t row_tasks = ceil_div(rows, kTaskRows);
-    parallel_for(m.out.shape[0] * row_tasks * column_tasks, [&](int64_t task, int thread) HWY_ATTR {
-      const int64_t batch = task / column_tasks / row_tasks;
-      const int64_t first_row = task / column_tasks % row_tasks * kTaskRows;
-      const int64_t first_column = task % column_tasks * kTileColumns;
-      const int64_t width = std::min(kTileColumns, columns - first_column);
-      auto* const panels = reinterpret_cast<T*>(workspace + left_bytes_ + thread * scratch_bytes_);
-      pack_panels(panels, m.right.select(0, batch), first_column, width);
-      const auto finish = [&](int64_t row, const float* sums) HWY_ATTR {
-        for_each_vector(width, [&](int64_t i, int64_t n) HWY_ATTR {
-          Vec y = hn::Mul(load(sums + i), splat(static_cast<float>(args.alpha)));
-          if (m.addend) {
-            const T* addend = element_at<T>(m.addend, batch, first_row + row, first_column + i);
-            y = hn::MulAdd(load_spaced(addend, m.addend.strides[2], n), splat(static_cast<float>(args.beta)), y);
-          }
-          store_spaced(element_at<T>(m.out, batch, first_row + row, first_column + i), m.out.strides[2], y, n);
-        });
-      };
-      multiply_rows(left + (batch * rows + first_row) * left_stride_, std::min(kTaskRows, rows - first_row), depth,
-                    panels, ceil_div(width, kPanelRows), finish);
-    });
+template <Unit kUnit>
+struct PanelGemm : UnitKernel<ops::Gemm, kUnit> {
+  static Refusal supports(const ops::Gemm& args) { return PanelGemm::refusal_of(args.Y.dtype); }
+
+  explicit PanelGemm(const ops::Gemm& args) : multiplier(&multiplier_for(kUnit, args.Y.dtype)) {
+    this->workspace_bytes = scratch_bytes(1) + multiplier->left_bytes(args.Y.num_rows(), args.matrices().left.shape[2]);
   }
 
-  int64_t left_stride_;
-  int64_t left_bytes_;
-  int64_t scratch_bytes_;
+  void run(const ops::Gemm& args, const Launch& launch) const {
+    visit_float(args.Y.dtype, [&]<class T>(T) HWY_ATTR { multiply<T>(args, *multiplier, launch.workspace); });
+  }
+
+  const Multiplier* multiplier;
 };
 
-void add_kernels(Registry& registry) { registry.add_native<PanelGemm>(kDevice); }
+void add_kernels(Registry& registry) { add_for_each_unit<PanelGemm>(registry); }
 
 }  // namespace
 }  // namespace tenon::cpu::HWY_NAMESPACE

@@ -1,91 +1,127 @@
 #include "ops/linear.h"
 
 #include "core/thread_pool.h"
-#include "providers/cpu/providers.h"
+#include "ops/fused/add_norm_linear.h"
+#include "providers/cpu/product.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "providers/cpu/linear.cpp"
 #include <hwy/foreach_target.h>
 
-#include "providers/cpu/product-inl.h"
+#include "providers/cpu/norm-inl.h"
+#include "providers/cpu/units-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::cpu::HWY_NAMESPACE {
 namespace {
 
-// The input is widened to float32 once. A task then takes 64 columns, whose weights stay in L2 while the rows stream
-// past them. So every weight is read from memory once for each block of rows.
-constexpr int64_t kTaskRows = 96 * kTileRows;
-
-class PanelLinear : public Kernel<ops::Linear> {
+/// linear, and then silu_and_mul if it is gated. The gates' block and their ups' then take a Scratch each.
+class Projection {
  public:
-  static constexpr std::string_view kName = kTarget;
-  static const Packing* packing() { return &panel_packing(); }
+  Projection(const ops::Linear& args, Unit unit, bool is_gated)
+      : multiplier_(&multiplier_for(unit, args.out.dtype)),
+        rows_(args.input.num_rows()),
+        parts_(is_gated ? 2 : 1),
+        blocks_(*multiplier_, rows_, args.out.shape[-1]) {}
 
-  static Refusal supports(const Op& args) { return args.is_unit_last() ? Refusal() : "needs last strides of 1"; }
-
-  explicit PanelLinear(const Op& args)
-      : input_stride_(left_stride_for(args.input.shape[-1])),
-        input_bytes_(args.input.num_rows() * input_stride_ * size_of(DType::kFloat32)),
-        scratch_bytes_(args.weight.packing != nullptr ? 0 : kTileColumns * input_stride_ * size_of(args.weight.dtype)) {
-    workspace_bytes = input_bytes_ + scratch_bytes_ * thread_count();
+  int64_t workspace_bytes(const ops::Linear& args) const {
+    return scratch_bytes(parts_) + multiplier_->left_bytes(rows_, args.input.shape[-1]);
   }
 
-  void run(const Op& args, const Launch& launch) const {
-    visit_float(args.out.dtype, [&]<class T>(T) HWY_ATTR { run_as<T>(args, launch.workspace); });
+  /// `prepare(row)` is called before that row of the input is read.
+  template <class Prepare>
+  void run(const ops::Linear& args, std::byte* workspace, const Prepare& prepare) const {
+    const Left left{workspace + scratch_bytes(parts_), rows_, args.input.shape[-1]};
+    const IndexMap input_rows = args.input.row_map();
+    const int64_t element_bytes = size_of(args.input.dtype);
+    parallel_rows(rows_, left.depth, [&](int64_t row) HWY_ATTR {
+      prepare(row);
+      multiplier_->set_row(left, row, args.input.data() + input_rows(row) * element_bytes, 1);
+    });
+    visit_float(args.out.dtype,
+                [&]<class T>(T) HWY_ATTR { multiply<T>(args, left, reinterpret_cast<Scratch*>(workspace)); });
   }
 
  private:
   template <class T>
-  void run_as(const Op& args, std::byte* workspace) const {
-    const int64_t rows = args.input.num_rows();
-    const int64_t depth = args.input.shape[-1];
-    const int64_t columns = args.weight.shape[0];
-    const IndexMap input_rows = args.input.row_map();
+  void multiply(const ops::Linear& args, const Left& left, Scratch* scratch) const {
+    const Right right(args.weight);
     const IndexMap out_rows = args.out.row_map();
-    auto* const input = reinterpret_cast<float*>(workspace);
-    parallel_rows(rows, depth, [&](int64_t row) HWY_ATTR {
-      convert(input + row * input_stride_, args.input.data<T>() + input_rows(row), depth);
-      input[row * input_stride_ + depth] = 0;  // Completes an odd last pair.
-    });
-
-    const int64_t column_tasks = ceil_div(columns, kTileColumns);
-    parallel_for(column_tasks * ceil_div(rows, kTaskRows), [&](int64_t task, int thread) HWY_ATTR {
-      const int64_t first_column = task % column_tasks * kTileColumns;
-      const int64_t width = std::min(kTileColumns, columns - first_column);
-      const int64_t first_row = task / column_tasks * kTaskRows;
-      const T* panels = panels_of(args.weight, first_column, width,
-                                  reinterpret_cast<T*>(workspace + input_bytes_ + thread * scratch_bytes_));
-      const T* bias = args.bias ? args.bias.data<T>() + first_column : nullptr;
-      multiply_rows(input + first_row * input_stride_, std::min(kTaskRows, rows - first_row), depth, panels,
-                    ceil_div(width, kPanelRows), [&](int64_t row, const float* sums) HWY_ATTR {
-                      finish(args.out.data<T>() + out_rows(first_row + row) + first_column, sums, bias, width);
-                    });
-    });
-  }
-
-  /// A weight that was not packed at load is packed here, a task's share at a time.
-  template <class T>
-  static const T* panels_of(const Tensor& weight, int64_t first_row, int64_t rows, T* scratch) {
-    const int64_t elements = panel_elements<T>(weight.shape[1]);
-    if (weight.packing != nullptr) return weight.data<T>() + first_row / kPanelRows * elements;
-    pack_panels(scratch, weight, first_row, rows);
-    return scratch;
-  }
-
-  template <class T>
-  static HWY_INLINE void finish(T* out, const float* sums, const T* bias, int64_t width) {
-    for_each_vector(width, [&](int64_t i, int64_t n) HWY_ATTR {
-      store(out + i, bias != nullptr ? hn::Add(load(sums + i), load(bias + i, n)) : load(sums + i), n);
+    const int64_t width = args.out.shape[-1];
+    const T* bias = args.bias.data<T>();
+    parallel_for(blocks_.count(), [&](int64_t task, int thread) HWY_ATTR {
+      const Block block = blocks_[task];
+      Sums sums[2] = {};
+      for (int part = 0; part < parts_; ++part) {
+        const Span columns{part * width + block.columns.first, block.columns.count};
+        sums[part] = multiplier_->multiply(left, right, {block.rows, columns}, scratch[thread * parts_ + part]);
+      }
+      for (int64_t row = 0; row < block.rows.count; ++row) {
+        T* out = args.out.data<T>() + out_rows(block.rows.first + row) + block.columns.first;
+        for_each_vector(block.columns.count, [&](int64_t i, int64_t n) HWY_ATTR {
+          const auto biased = [&](int part) HWY_ATTR {
+            const Vec sum = load(sums[part][row] + i, n);
+            return bias != nullptr ? hn::Add(sum, load(bias + part * width + block.columns.first + i, n)) : sum;
+          };
+          store(out + i, parts_ == 1 ? biased(0) : silu_times<T>(round_to<T>(biased(0)), round_to<T>(biased(1))), n);
+        });
+      }
     });
   }
 
-  int64_t input_stride_;
-  int64_t input_bytes_;
-  int64_t scratch_bytes_;
+  const Multiplier* multiplier_;
+  int64_t rows_;
+  int parts_;
+  Blocks blocks_;
 };
 
-void add_kernels(Registry& registry) { registry.add_native<PanelLinear>(kDevice); }
+ops::Linear linear_of(const ops::AddNormLinear& args) { return {args.input, args.weight, args.bias, args.out}; }
+
+void project(const Projection& projection, const ops::Linear& args, std::byte* workspace) {
+  projection.run(args, workspace, [](int64_t /*row*/) {});
+}
+
+void project(const Projection& projection, const ops::AddNormLinear& args, std::byte* workspace) {
+  const IndexMap inputs = args.input.row_map();
+  const IndexMap residuals = args.residual.row_map();
+  projection.run(linear_of(args), workspace, [&](int64_t row) HWY_ATTR {
+    visit_float(args.input.dtype, [&]<class T>(T) HWY_ATTR {
+      add_and_normalize(args.input.data<T>() + inputs(row), args.residual.data<T>() + residuals(row),
+                        args.norm_weight.data<T>(), args.input.shape[-1], args.epsilon);
+    });
+  });
+}
+
+template <class Op, Unit kUnit>
+class PanelLinear : public UnitKernel<Op, kUnit> {
+ public:
+  static const Packing* packing() { return &panel_packing(); }
+
+  static Refusal supports(const ops::Linear& args) {
+    return args.is_unit_last() ? PanelLinear::refusal_of(args.out.dtype) : "needs last strides of 1";
+  }
+  static Refusal supports(const ops::AddNormLinear& args) { return supports(linear_of(args)); }
+
+  explicit PanelLinear(const ops::Linear& args, bool is_gated = false) : projection_(args, kUnit, is_gated) {
+    this->workspace_bytes = projection_.workspace_bytes(args);
+  }
+  explicit PanelLinear(const ops::AddNormLinear& args) : PanelLinear(linear_of(args), args.gated) {}
+
+  void run(const Op& args, const Launch& launch) const { project(projection_, args, launch.workspace); }
+
+ private:
+  Projection projection_;
+};
+
+template <Unit kUnit>
+using LinearOn = PanelLinear<ops::Linear, kUnit>;
+template <Unit kUnit>
+using AddNormLinearOn = PanelLinear<ops::AddNormLinear, kUnit>;
+
+void add_kernels(Registry& registry) {
+  add_for_each_unit<LinearOn>(registry);
+  add_for_each_unit<AddNormLinearOn>(registry);
+}
 
 }  // namespace
 }  // namespace tenon::cpu::HWY_NAMESPACE

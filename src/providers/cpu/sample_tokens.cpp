@@ -5,7 +5,14 @@
 #include "ops/token_race.h"
 #include "providers/cpu/providers.h"
 
-namespace tenon::cpu {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "providers/cpu/sample_tokens.cpp"
+#include <hwy/foreach_target.h>
+
+#include "providers/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::cpu::HWY_NAMESPACE {
 namespace {
 
 /// Element `i` of a vector with any stride.
@@ -15,9 +22,7 @@ T& at(const Tensor& vector, int64_t i) {
 }
 
 void widen(const Tensor& row, float* out) {
-  visit_float(row.dtype, [&]<class T>(T) {
-    std::transform(row.data<T>(), row.data<T>() + row.numel(), out, [](T logit) { return static_cast<float>(logit); });
-  });
+  visit_float(row.dtype, [&]<class T>(T) HWY_ATTR { convert(out, row.data<T>(), row.numel()); });
 }
 
 struct AdjustLogits : Kernel<ops::AdjustLogits> {
@@ -39,15 +44,55 @@ struct AdjustLogits : Kernel<ops::AdjustLogits> {
   }
 };
 
+/// Cleans a row as TokenSearch::cleaned does, and returns its largest logit.
+float clean(std::span<float> logits) {
+  Vec most = splat(-INFINITY);
+  for_each_vector(std::ssize(logits), [&](int64_t i, int64_t n) HWY_ATTR {
+    const Vec logit = load(logits.data() + i, n);
+    const auto is_kept = hn::And(hn::FirstN(kFloats, n), hn::Gt(logit, splat(-INFINITY)));
+    const Vec cleaned = hn::IfThenElse(is_kept, hn::Add(logit, splat(0)), splat(-INFINITY));
+    store(logits.data() + i, cleaned, n);
+    most = hn::Max(most, cleaned);
+  });
+  return max_of(most);
+}
+
+/// Calls `visit(token, logit)` for the logits that reach `least` as it then stands. Most vectors are passed over whole.
+template <class Visit>
+HWY_INLINE void for_each_from(std::span<const float> logits, const float& least, const Visit& visit) {
+  for_each_vector(std::ssize(logits), [&](int64_t first, int64_t n) HWY_ATTR {
+    if (hn::AllTrue(kFloats, hn::Lt(load(logits.data() + first, n), splat(least)))) return;
+    for (auto token = static_cast<int>(first); token < first + n; ++token) {
+      if (logits[token] >= least) visit(token, logits[token]);
+    }
+  });
+}
+
+/// The least of the greatest logits, of which `heap` has room for k.
+float kth_largest(std::span<const float> logits, std::span<float> heap) {
+  std::ranges::fill(heap, -INFINITY);
+  float bar = -INFINITY;
+  for_each_from(logits, bar, [&](int /*token*/, float logit) {
+    if (logit == bar) return;
+    std::ranges::pop_heap(heap, std::greater());
+    heap.back() = logit;
+    std::ranges::push_heap(heap, std::greater());
+    bar = heap.front();
+  });
+  return bar;
+}
+
 /// One row of logits, as TokenRace asks about it.
 struct Row {
   float logit(int token) const { return logits[token]; }
 
   ops::Standing race(const ops::TokenRace& race, float least) const {
+    // This far below the largest, a scaled logit has no mass, and no noise can lift it over the largest's least score.
+    constexpr float kHopeless = 30;
+    const float hopeless = std::nextafter(race.largest - kHopeless / race.inverse_temperature, -INFINITY);
     ops::Standing standing;
-    for (int token = 0; token < std::ssize(logits); ++token) {
-      if (logits[token] >= least) race.enter(standing, logits[token], token);
-    }
+    for_each_from(logits, std::fmax(least, hopeless),
+                  [&](int token, float value) { race.enter(standing, value, token); });
     return standing;
   }
 
@@ -70,24 +115,26 @@ struct SampleTokens : Kernel<ops::SampleTokens> {
       if (!(at<float>(args.temperature, row) > 0)) return;
       const std::span logits(reinterpret_cast<float*>(launch.workspace) + thread * 2 * size, size);
       widen(args.logits.row(row), logits.data());
-      std::ranges::transform(logits, logits.begin(), [](float logit) { return ops::TokenSearch::cleaned(logit); });
-
-      float least = -INFINITY;
-      if (const int64_t k = at<int64_t>(args.top_k, row); k >= 1 && k < size) {
-        const std::span top(logits.data() + size, k);
-        std::ranges::partial_sort_copy(logits, top, std::greater());
-        least = top.back();
-      }
-      const ops::TokenRace race{std::ranges::max(logits), 1 / at<float>(args.temperature, row),
-                                at<float>(args.min_p, row), at<float>(args.top_p, row),
+      const float largest = clean(logits);
+      const int64_t k = at<int64_t>(args.top_k, row);
+      const float least = k >= 1 && k < size ? kth_largest(logits, std::span(logits.data() + size, k)) : -INFINITY;
+      const ops::TokenRace race{largest, 1 / at<float>(args.temperature, row), at<float>(args.min_p, row),
+                                at<float>(args.top_p, row),
                                 ops::random_stream(at<int64_t>(args.seeds, row), at<int64_t>(args.positions, row))};
       at<int64_t>(args.out, row) = race.draw(Row{logits}, least);
     });
   }
 };
 
+void add_kernels(Registry& registry) { registry.add_native<AdjustLogits, SampleTokens>(kDevice); }
+
 }  // namespace
+}  // namespace tenon::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
 
-void add_sample_tokens(Registry& registry) { registry.add_native<AdjustLogits, SampleTokens>(kDevice); }
-
+#if HWY_ONCE
+namespace tenon::cpu {
+HWY_EXPORT(add_kernels);
+void add_sample_tokens(Registry& registry) { HWY_DYNAMIC_DISPATCH(add_kernels)(registry); }
 }  // namespace tenon::cpu
+#endif

@@ -32,6 +32,8 @@ constexpr std::string_view kTarget = "avx512";
 constexpr std::string_view kTarget = "avx2";
 #elif HWY_TARGET == HWY_SSE4
 constexpr std::string_view kTarget = "sse4";
+#elif HWY_TARGET == HWY_NEON
+constexpr std::string_view kTarget = "neon";
 #else
 constexpr std::string_view kTarget = "portable";
 #endif

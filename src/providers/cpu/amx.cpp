@@ -1,0 +1,82 @@
+#include "providers/cpu/amx.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include <algorithm>
+
+namespace tenon::cpu {
+namespace {
+
+constexpr int64_t kHalf = 16;
+constexpr int64_t kRunBytes = kRun * sizeof(BFloat16);
+constexpr int64_t kPairBytes = 2 * kPanelRows * sizeof(BFloat16);
+
+struct alignas(kCacheLineBytes) Shapes {
+  uint8_t palette = 1;
+  uint8_t reserved[15] = {};
+  uint16_t row_bytes[16] = {};
+  uint8_t rows[16] = {};
+};
+
+/// Registers 0 to 3 hold 32 by 32 sums, 4 and 5 the upper and lower rows, and 6 and 7 the two halves of the panel.
+template <bool kHasLower>
+[[gnu::target("amx-tile,amx-bf16")]] void multiply_halves(const Tile<BFloat16>& tile) {
+  const int64_t stride = tile.sums_stride * static_cast<int64_t>(sizeof(float));
+  float* const upper = tile.sums;
+  float* const lower = tile.sums + kHalf * tile.sums_stride;
+  if (tile.accumulate) {
+    _tile_loadd(0, upper, stride);
+    _tile_loadd(1, upper + kHalf, stride);
+    if constexpr (kHasLower) {
+      _tile_loadd(2, lower, stride);
+      _tile_loadd(3, lower + kHalf, stride);
+    }
+  } else {
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+  }
+  const int64_t lines_per_run = ceil_div(tile.ahead.bytes * kRun, tile.depth * kCacheLineBytes);
+  Lookahead ahead = tile.ahead;
+  for (int64_t k = 0; k < tile.depth; k += kRun) {
+    // The rows pass through once, and are loaded so as to leave the panel in the first cache.
+    _tile_stream_loadd(4, tile.left.at(0, k), kRunBytes);
+    _tile_loadd(6, tile.panel + k * kPanelRows, kPairBytes);
+    _tile_dpbf16ps(0, 4, 6);
+    _tile_loadd(7, tile.panel + k * kPanelRows + 2 * kHalf, kPairBytes);
+    _tile_dpbf16ps(1, 4, 7);
+    if constexpr (kHasLower) {
+      _tile_stream_loadd(5, tile.left.at(kHalf, k), kRunBytes);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
+    for (int64_t line = 0; line < lines_per_run; ++line, ahead.next += kCacheLineBytes) ahead.prefetch();
+  }
+  _tile_stored(0, upper, stride);
+  _tile_stored(1, upper + kHalf, stride);
+  if constexpr (kHasLower) {
+    _tile_stored(2, lower, stride);
+    _tile_stored(3, lower + kHalf, stride);
+  }
+}
+
+}  // namespace
+
+AmxRegisters::AmxRegisters(int64_t rows) {
+  Shapes shapes;
+  std::fill_n(shapes.row_bytes, 8, kRunBytes);
+  std::fill_n(shapes.rows, 6, std::min(rows, kHalf));
+  std::fill_n(shapes.rows + 6, 2, kRun / 2);
+  asm volatile("ldtilecfg %0" : : "m"(shapes));  // GCC 12's intrinsic says that it reads only eight bytes.
+}
+
+AmxRegisters::~AmxRegisters() { asm volatile("tilerelease"); }
+
+void AmxRegisters::multiply(const Tile<BFloat16>& tile) {
+  tile.rows > kHalf ? multiply_halves<true>(tile) : multiply_halves<false>(tile);
+}
+
+}  // namespace tenon::cpu
+#endif

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "providers/cpu/tile.h"
+
+namespace tenon::cpu {
+
+/// The calling thread's AMX registers, shaped for tiles out of `rows` rows. Only for when is_usable(Unit::kAmx).
+class AmxRegisters {
+ public:
+  static constexpr int64_t kTileRows = 32;
+
+  explicit AmxRegisters(int64_t rows);
+  AmxRegisters(const AmxRegisters&) = delete;
+  AmxRegisters& operator=(const AmxRegisters&) = delete;
+  ~AmxRegisters();
+
+  /// May write sums up to the next multiple of 16 rows.
+  static void multiply(const Tile<BFloat16>& tile);
+};
+
+}  // namespace tenon::cpu

@@ -1,0 +1,38 @@
+// The arithmetic of rms_norm, which the fused kernels share.
+#if defined(TENON_CPU_NORM_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TENON_CPU_NORM_INL_H
+#undef TENON_CPU_NORM_INL_H
+#else
+#define TENON_CPU_NORM_INL_H
+#endif
+
+#include "providers/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::cpu::HWY_NAMESPACE {
+
+template <class T>
+void normalize(T* out, const T* input, const T* weight, int64_t size, double epsilon) {
+  Vec squares = splat(0);
+  for_each_vector(size, [&](int64_t i, int64_t n) HWY_ATTR {
+    const Vec x = load(input + i, n);
+    squares = hn::MulAdd(x, x, squares);
+  });
+  const Vec scale = splat(1 / std::sqrt(sum_of(squares) / static_cast<float>(size) + static_cast<float>(epsilon)));
+  for_each_vector(size, [&](int64_t i, int64_t n) HWY_ATTR {
+    const Vec x = hn::Mul(load(input + i, n), scale);
+    store(out + i, weight != nullptr ? hn::Mul(x, load(weight + i, n)) : x, n);
+  });
+}
+
+template <class T>
+void add_and_normalize(T* input, T* residual, const T* weight, int64_t size, double epsilon) {
+  for_each_vector(size, [&](int64_t i, int64_t n)
+                            HWY_ATTR { store(residual + i, hn::Add(load(input + i, n), load(residual + i, n)), n); });
+  normalize(input, residual, weight, size, epsilon);
+}
+
+}  // namespace tenon::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

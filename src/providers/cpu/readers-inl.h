@@ -1,0 +1,182 @@
+// The ways to read a panel's columns. Each calls `visit(k, vector, values)`, where the values are one vector of column
+// `k` as Vec or, for bfloat16, of that column and the next as Pairs. For each vector, `k` only grows.
+#if defined(TENON_CPU_READERS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TENON_CPU_READERS_INL_H
+#undef TENON_CPU_READERS_INL_H
+#else
+#define TENON_CPU_READERS_INL_H
+#endif
+
+#include "providers/cpu/coded_lines.h"
+#include "providers/cpu/units-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::cpu::HWY_NAMESPACE {
+
+/// How far ahead in each plane memory is asked for.
+constexpr int64_t kPrefetchBytes = 768;
+
+HWY_INLINE void prefetch_after(const void* memory) {
+  __builtin_prefetch(static_cast<const std::byte*>(memory) + kPrefetchBytes);
+}
+
+#if HWY_TARGET == HWY_SCALAR
+template <bool kIsCorrected, class Visit>
+HWY_INLINE void read_coded(const CodedLine& line, int64_t k, const Visit& visit) {
+  for (int i = 0; i < 2 * kPanelRows; ++i) {
+    const int column = i / kPanelRows * 2;
+    const int row = i % kPanelRows;
+    visit(k + column, row,
+          hn::Set(kBits, line.decode(row, column).bits | uint32_t{line.decode(row, column + 1).bits} << 16));
+  }
+}
+#else
+alignas(16) constexpr auto kHighBytes = [] {
+  std::array<std::array<uint8_t, 16>, 256> tables{};
+  for (int i = 0; i < 256 * 16; ++i) tables[i / 16][i % 16] = high_byte(i / 16, i % 16);
+  return tables;
+}();
+
+template <bool kIsCorrected, class Visit>
+HWY_INLINE void read_coded(const CodedLine& line, int64_t k, const Visit& visit) {
+  constexpr hn::Repartition<uint8_t, Floats> kBytes;
+  constexpr hn::Repartition<uint16_t, Floats> kWords;
+  const auto table = hn::LoadDup128(kBytes, kHighBytes[*line.tag].data());
+  const auto half = [&](const uint8_t* both, int pair) HWY_ATTR {
+    const auto words = hn::BitCast(kWords, hn::LoadU(kBytes, both));
+    return hn::And(pair == 0 ? words : hn::ShiftRight<4>(words), hn::Set(kWords, 0x0F0F));
+  };
+#pragma GCC unroll 8
+  for (int i = 0; i < kPanelVectors; ++i) {
+    const int vector = i / 2;
+    const int pair = i % 2;
+    const int place = vector * kLanes * 4;
+    auto high = hn::TableLookupBytes(table, hn::BitCast(kBytes, half(line.codes + place, pair)));
+    if constexpr (kIsCorrected) {
+      high = hn::Xor(high, hn::BitCast(kBytes, hn::ShiftLeft<3>(half(line.corrections + place, pair))));
+    }
+    const auto low = hn::LoadU(kBytes, line.low_bytes[pair] + place);
+    visit(k + 2 * pair, vector, hn::BitCast(kBits, hn::InterleaveLower(kBytes, low, high)));
+    visit(k + 2 * pair, vector + kPanelVectors / 2, hn::BitCast(kBits, hn::InterleaveUpper(kBytes, low, high)));
+  }
+}
+#endif
+
+/// Reads one line of a packed matrix as the columns from `k` on.
+template <class T, class Visit>
+HWY_INLINE void read_line(const Planes& planes, int64_t index, int64_t k, const Visit& visit) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const CodedLine line(planes, index);
+    prefetch_after(line.low_bytes[0]);
+    prefetch_after(line.low_bytes[1]);
+    prefetch_after(line.codes);
+    // Later tags stand in for corrections that are not wanted, which spares a branch.
+    const bool will_correct = line.tag[Planes::kTagsAhead] >= kCorrected;
+    __builtin_prefetch(will_correct ? line.corrections + Planes::kTagsAhead * kLinePlaces
+                                    : line.tag + 2 * kCacheLineBytes);
+    HWY_UNLIKELY(*line.tag >= kCorrected) ? read_coded<true>(line, k, visit) : read_coded<false>(line, k, visit);
+  } else {
+    for (int64_t column = 0; column < kLineColumns; ++column) {
+      const T* values = planes.quarter<T>(index, column);
+      for (int64_t row = 0; row < kPanelRows; row += kCacheLineBytes / sizeof(T)) prefetch_after(values + row);
+#pragma GCC unroll 32
+      for (int vector = 0; vector < kPanelVectors; ++vector) visit(k + column, vector, load(values + vector * kLanes));
+    }
+  }
+}
+
+/// 16 bytes from `offset` of every fourth row, side by side.
+template <class Words>
+HWY_INLINE auto load_blocks(Words words, const std::byte* const* rows, int64_t offset) {
+  constexpr size_t kCount = hn::MaxLanes(Words());
+  if constexpr (kCount <= 4) {
+    return hn::LoadU(words, reinterpret_cast<const uint32_t*>(rows[0] + offset));
+  } else {
+    const hn::Half<Words> half;
+    return Combine(words, load_blocks(half, rows + kCount / 2, offset), load_blocks(half, rows, offset));
+  }
+}
+
+/// Calls `visit(i, words)` with word `i` of the four at `offset`, from each of a vector of rows.
+template <class Visit>
+HWY_INLINE void transpose_words(const std::byte* const* rows, int64_t offset, const Visit& visit) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int i = 0; i < 4; ++i) visit(i, load_blocks(kBits, rows, offset + 4 * i));
+#else
+  const auto a = load_blocks(kBits, rows, offset);
+  const auto b = load_blocks(kBits, rows + 1, offset);
+  const auto c = load_blocks(kBits, rows + 2, offset);
+  const auto d = load_blocks(kBits, rows + 3, offset);
+  const auto mix = [&](int first, Pairs ac, Pairs bd) HWY_ATTR {
+    visit(first, hn::InterleaveLower(kBits, ac, bd));
+    visit(first + 1, hn::InterleaveUpper(kBits, ac, bd));
+  };
+  mix(0, hn::InterleaveLower(kBits, a, c), hn::InterleaveLower(kBits, b, d));
+  mix(2, hn::InterleaveUpper(kBits, a, c), hn::InterleaveUpper(kBits, b, d));
+#endif
+}
+
+/// The low half of each lane, as float16.
+HWY_INLINE Vec widen_float16(Pairs words) {
+  Float16 lanes[kLanes];
+  const auto low = hn::BitCast(hn::RebindToSigned<Floats>(), hn::And(words, hn::Set(kBits, 0xFFFF)));
+  hn::StoreU(hn::DemoteTo(kHalfBits, low), kHalfBits, &lanes->bits);
+  return load(lanes);
+}
+
+/// Fills `panel` from 32 rows of `columns` elements that lie `step` apart, and pads it to whole runs. Meanwhile it
+/// prefetches as much of the rows `ahead`.
+template <class Math, class T>
+void transpose_rows(typename Math::Element* panel, const T* const* rows, int64_t columns, int64_t step,
+                    const T* const* ahead) {
+  constexpr int64_t kPerWord = sizeof(uint32_t) / sizeof(T);
+  for (int vector = 0; vector < kPanelVectors; ++vector, rows += kLanes, ahead += kLanes) {
+    for (int64_t first = 0; first < padded_depth(columns); first += kRun) {
+      T staged[kLanes][kRun];
+      const std::byte* sources[kLanes];
+      const bool is_whole = step == 1 && first + kRun <= columns;
+      for (int64_t row = 0; row < kLanes; ++row) {
+        for (int64_t i = 0; i < kRun; i += kCacheLineBytes / sizeof(T))
+          __builtin_prefetch(ahead[row] + first + i, 0, 2);
+        sources[row] = reinterpret_cast<const std::byte*>(is_whole ? rows[row] + first : staged[row]);
+      }
+      for (int64_t i = 0; !is_whole && i < kLanes * kRun; ++i) {
+        const int64_t column = first + i / kLanes;
+        staged[i % kLanes][i / kLanes] = column < columns ? rows[i % kLanes][column * step] : T{};
+      }
+      for (int64_t k = 0; k < kRun; k += 4 * kPerWord) {
+        transpose_words(sources, k * sizeof(T), [&](int word, Pairs words) HWY_ATTR {
+          const int64_t column = first + k + word * kPerWord;
+          if constexpr (std::is_same_v<T, BFloat16>) {
+            Math::put(panel, column, vector, words);
+          } else if constexpr (std::is_same_v<T, Float16>) {
+            Math::put(panel, column, vector, widen_float16(words), widen_float16(hn::ShiftRight<16>(words)));
+          } else {
+            Math::put(panel, column, vector, hn::BitCast(kFloats, words));
+          }
+        });
+      }
+    }
+  }
+}
+
+/// Sets a row of a left operand from `columns` elements that lie `step` apart, and pads it to whole runs.
+template <class Element, class T>
+HWY_INLINE void set_runs(const Runs<Element>& runs, int64_t row, const T* values, int64_t columns, int64_t step) {
+  for (int64_t first = 0; first < padded_depth(columns); first += kRun) {
+    T staged[kRun];
+    const bool is_whole = step == 1 && first + kRun <= columns;
+    for (int64_t i = 0; !is_whole && i < kRun; ++i) staged[i] = first + i < columns ? values[(first + i) * step] : T{};
+    const T* run = is_whole ? values + first : staged;
+    if constexpr (std::is_same_v<Element, T>) {
+      std::memcpy(runs.at(row, first), run, sizeof staged);
+    } else {
+      convert(runs.at(row, first), run, kRun);
+    }
+  }
+}
+
+}  // namespace tenon::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

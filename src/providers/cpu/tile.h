@@ -1,0 +1,57 @@
+#pragma once
+
+#include "providers/cpu/panels.h"
+
+namespace tenon::cpu {
+
+/// The instructions that multiply. The last two take only bfloat16, and each of the three rounds in its own way.
+enum class Unit : uint8_t { kVector, kDotProduct, kAmx };
+
+/// Whether the processor, the operating system and TENON_KERNELS allow it.
+bool is_usable(Unit unit);
+
+/// The left operand of a product, cut into runs of depth. One run of all the rows comes before the next, so that a
+/// tile's rows are a constant distance apart.
+template <class Element>
+struct Runs {
+  /// The six extra rows keep a tile's runs out of one another's cache sets.
+  static constexpr int64_t stride_for(int64_t rows) { return (round_up(rows, 32) + 6) * kRun; }
+  /// AMX reads 16 rows at a time, however few are left.
+  static constexpr int64_t elements(int64_t rows, int64_t depth) {
+    return padded_depth(depth) / kRun * stride_for(rows) + 16 * kRun;
+  }
+
+  Element* at(int64_t row, int64_t column) const { return data + column / kRun * stride + row * kRun + column % kRun; }
+  Runs from(int64_t row, int64_t column) const { return {at(row, column), stride}; }
+
+  Element* data;
+  int64_t stride;
+};
+
+/// Weights that are wanted next: `bytes` of each of the first three planes. They are asked for evenly through a tile,
+/// so that they arrive behind the arithmetic.
+struct Lookahead {
+  void prefetch() const {
+    for (int plane = 0; plane < 3; ++plane) __builtin_prefetch(next + plane * plane_stride, 0, 2);
+  }
+
+  const std::byte* next = nullptr;
+  int64_t plane_stride = 0;
+  int bytes = 0;
+};
+
+/// sums[row][i] (+)= sum over k of left[row][k] * panel[k][i]. A panel of bfloat16 keeps its columns in pairs.
+/// Every sum is one chain in order of depth, so its bits do not depend on the rows around it.
+template <class Element>
+struct Tile {
+  Runs<Element> left;
+  int64_t rows;
+  const Element* panel;
+  int64_t depth;  ///< Whole runs.
+  float* sums;
+  int64_t sums_stride;
+  bool accumulate;
+  Lookahead ahead = {};
+};
+
+}  // namespace tenon::cpu
