@@ -2,7 +2,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 if(CMAKE_CROSSCOMPILING_EMULATOR)
   # Only the kernels are tested under an emulator, and as little else is built as may be.
   set(sources conformance_test.cpp cpu_kernels_test.cpp support.cpp)
-  target_compile_options(tenon_cpu PRIVATE -O2)
+  target_compile_options(tenon_cpu PRIVATE -O1 -DHWY_COMPILE_ONLY_STATIC)
   get_target_property(core_sources tenon SOURCES)
   list(FILTER core_sources EXCLUDE REGEX "/(engine|models)/[^/]*$")
   set_target_properties(tenon PROPERTIES SOURCES "${core_sources}")

@@ -53,15 +53,13 @@ class Task {
     [[maybe_unused]] const Math registers(rows_);
     const int end = p_.visible_keys(sequence_, token(rows_ - 1)).end;
     span_ = p_.visible_keys(sequence_, token(0)).first / kSpanKeys * kSpanKeys;
-    if (span_ < end) locate(span_, end, keys_, p_.k);
+    locate(span_, end, keys_, p_.k).advance(kSpanKeys * width_);
     start();
     for (; span_ < end; span_ += kSpanKeys) {
       const int count = std::min(kSpanKeys, end - span_);
-      locate(span_, end, values_, p_.v);
-      score(count);
+      score(count, locate(span_, end, values_, p_.v));
       for (int row = 0; row < rows_; ++row) weigh(row, reach(row / kTileRows * kTileRows));
-      if (span_ + kSpanKeys < end) locate(span_ + kSpanKeys, end, keys_, p_.k);
-      add_values(count);
+      add_values(count, locate(span_ + kSpanKeys, end, keys_, p_.k));
     }
     finish();
   }
@@ -96,22 +94,23 @@ class Task {
   }
 
   /// Rows from `end` on are zeros.
-  void locate(int span, int end, Rows& rows, const ops::Heads& heads) const {
+  RowPrefetcher<T> locate(int span, int end, Rows& rows, const ops::Heads& heads) const {
     static constexpr T kZeros[ops::kMaxHeadDim] = {};
-    const int count = std::min(kSpanKeys, end - span);
+    const int count = std::clamp(end - span, 0, kSpanKeys);
     for (int j = 0; j < count;) {
       auto [block, row] = p_.locate(index_, sequence_.first_key + span + j);
       const int stop = p_.block_table != nullptr ? std::min(count, j + p_.page_size - row) : count;
       while (j < stop) rows[j++] = heads.at<T>(block, row++, kv_head_);
     }
     std::fill(rows + count, rows + kSpanKeys, kZeros);
+    return {rows, round_up(count, 4), p_.head_dim};
   }
 
   // Pages are too short and too scattered for the hardware's prefetcher alone. So reading the keys prefetches their
   // values, and reading the values prefetches the next keys.
-  void score(int count) {
+  void score(int count, RowPrefetcher<T> values) {
     for (int first = 0; first < count; first += kPanelRows) {
-      transpose_rows<Math>(panel(), keys_ + first, p_.head_dim, 1, values_ + first);
+      transpose_rows<Math>(panel(), keys_ + first, p_.head_dim, 1, values);
       for (int row = 0; row < rows_; row += kTileRows) {
         if (first >= reach(row)) continue;
         Math::multiply({runs(s_.queries).from(row, 0), std::min(kTileRows, rows_ - row), panel(), width_,
@@ -120,9 +119,10 @@ class Task {
     }
   }
 
-  void add_values(int count) {
+  void add_values(int count, RowPrefetcher<T> next_keys) {
     for (int64_t first = 0; first < width_; first += kPanelRows) {
-      first + kPanelRows <= p_.head_dim ? put_values<true>(count, first) : put_values<false>(count, first);
+      first + kPanelRows <= p_.head_dim ? put_values<true>(count, first, next_keys)
+                                        : put_values<false>(count, first, next_keys);
       for (int row = 0; row < rows_; row += kTileRows) {
         if (reach(row) == 0) continue;
         Math::multiply({runs(s_.weights).from(row, 0), std::min(kTileRows, rows_ - row), panel(), reach(row),
@@ -132,13 +132,10 @@ class Task {
   }
 
   template <bool kIsWhole>
-  void put_values(int count, int64_t first) const {
+  HWY_NOINLINE void put_values(int count, int64_t first, RowPrefetcher<T>& next_keys) const {
     Element* const target = panel();
     for (int j = 0; j < round_up(count, kRun); j += 2) {
-      for (int64_t i = first; i < first + kPanelRows; i += kCacheLineBytes / sizeof(T)) {
-        __builtin_prefetch(keys_[j] + i, 0, 2);
-        __builtin_prefetch(keys_[j + 1] + i, 0, 2);
-      }
+      if (j % 8 == 0) next_keys.advance(8 * kPanelRows);
       const T* const pair[] = {values_[j], values_[j + 1]};
       for (int vector = 0; vector < kPanelVectors; ++vector) {
         const int64_t d = first + vector * kLanes;

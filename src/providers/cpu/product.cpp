@@ -94,7 +94,9 @@ class BlockProduct {
       rows[i] =
           reinterpret_cast<const T*>(right_.data) + right_.first + row * right_.row_stride + slice.first * right_.step;
     }
-    transpose_rows<Math>(target, rows, std::min(depth, depth_ - slice.first), right_.step, rows + kPanelRows);
+    const int64_t columns = std::min(depth, depth_ - slice.first);
+    RowPrefetcher ahead(rows + kPanelRows, right_.step == 1 ? kPanelRows : 0, columns);
+    transpose_rows<Math>(target, rows, columns, right_.step, ahead);
   }
 
   void multiply_slices() const {

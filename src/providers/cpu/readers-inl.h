@@ -124,20 +124,40 @@ HWY_INLINE Vec widen_float16(Pairs words) {
   return load(lanes);
 }
 
-/// Fills `panel` from 32 rows of `columns` elements that lie `step` apart, and pads it to whole runs. Meanwhile it
-/// prefetches as much of the rows `ahead`.
+/// Asks for rows that the hardware's prefetcher would not foresee, at the pace at which others are being read.
+template <class T>
+class RowPrefetcher {
+ public:
+  /// `count` is a multiple of four, since the rows are taken as that many streams.
+  RowPrefetcher(const T* const* rows, int64_t count, int64_t columns) : rows_(rows), count_(count), columns_(columns) {}
+
+  HWY_INLINE void advance(int64_t elements) {
+    for (owed_ += elements; owed_ > 0 && done_ < count_; owed_ -= columns_, ++done_) {
+      const T* row = rows_[done_ % 4 * (count_ / 4) + done_ / 4];
+      for (int64_t i = 0; i < columns_; i += kCacheLineBytes / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
+    }
+  }
+
+ private:
+  const T* const* rows_;
+  uint64_t count_;
+  int64_t columns_;
+  uint64_t done_ = 0;
+  int64_t owed_ = 0;
+};
+
+/// Fills `panel` from 32 rows of `columns` elements that lie `step` apart, and pads it to whole runs.
 template <class Math, class T>
-void transpose_rows(typename Math::Element* panel, const T* const* rows, int64_t columns, int64_t step,
-                    const T* const* ahead) {
+HWY_NOINLINE void transpose_rows(typename Math::Element* panel, const T* const* rows, int64_t columns, int64_t step,
+                                 RowPrefetcher<T>& ahead) {
   constexpr int64_t kPerWord = sizeof(uint32_t) / sizeof(T);
-  for (int vector = 0; vector < kPanelVectors; ++vector, rows += kLanes, ahead += kLanes) {
+  for (int vector = 0; vector < kPanelVectors; ++vector, rows += kLanes) {
     for (int64_t first = 0; first < padded_depth(columns); first += kRun) {
+      ahead.advance(kLanes * kRun);
       T staged[kLanes][kRun];
       const std::byte* sources[kLanes];
       const bool is_whole = step == 1 && first + kRun <= columns;
       for (int64_t row = 0; row < kLanes; ++row) {
-        for (int64_t i = 0; i < kRun; i += kCacheLineBytes / sizeof(T))
-          __builtin_prefetch(ahead[row] + first + i, 0, 2);
         sources[row] = reinterpret_cast<const std::byte*>(is_whole ? rows[row] + first : staged[row]);
       }
       for (int64_t i = 0; !is_whole && i < kLanes * kRun; ++i) {
