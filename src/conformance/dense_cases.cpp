@@ -15,8 +15,12 @@ constexpr double kExact = 0;
 constexpr double kFusedAllowance = 3;
 
 void add_add(Cases& cases) {
-  for (const auto& shapes :
-       {std::pair<Dims, Dims>{{3, 5}, {3, 5}}, {{4, 1, 7}, {3, 1}}, {{}, {}}, {{0, 4}, {4}}, {{40000}, {1}}}) {
+  for (const auto& shapes : {std::pair<Dims, Dims>{{3, 5}, {3, 5}},
+                             {{3, 1, 24}, {5, 24}},
+                             {{4, 1, 7}, {3, 1}},
+                             {{}, {}},
+                             {{0, 4}, {4}},
+                             {{40000}, {1}}}) {
     for (const std::optional<DType> integer : {std::optional<DType>(), {kInt32}, {kInt64}}) {
       cases.push_back({text("{} + {} as {}", shapes.first, shapes.second, integer ? name_of(*integer) : "floats"),
                        [=](Operands& o) {
@@ -171,7 +175,8 @@ void add_linear(Cases& cases) {
                        }});
     }
   }
-  for (const Size& size : {Size{{1, 1024}, 136}, {{2, 2312}, 20}, {{1, 64}, 9000}}) {
+  for (const Size& size :
+       {Size{{1, 1024}, 136}, {{2, 2312}, 20}, {{1, 64}, 9000}, {{258, 8}, 136}, {{257, 264}, 8}, {{2180, 8}, 136}}) {
     for (const bool gated : {false, true}) {
       cases.push_back({text("{} to {}, gated {}", size.input, size.columns, gated),
                        [=](Operands& o) {
@@ -191,7 +196,8 @@ void add_linear(Cases& cases) {
 }
 
 void add_rows(Cases& cases) {
-  for (const Dims& shape : {Dims{1, 1}, {3, 37}, {0, 8}, {3, 4, 128}, {2, 2, 3, 64}, {9, 4104}, {300, 8}}) {
+  for (const Dims& shape :
+       {Dims{1, 1}, {3, 37}, {0, 8}, {3, 4, 128}, {2, 2, 3, 64}, {9, 4104}, {2, 2056}, {1, 8200}, {300, 8}}) {
     for (const double deviation : {1e-3, 1.0, 5e3}) {
       const std::string name = text("{} of deviation {}", shape, deviation);
       const double epsilon = shape.size() == 2 ? 1e-6 : 1e-5;
@@ -265,6 +271,26 @@ void add_rotary(Cases& cases) {
                        },
                        kFusedAllowance});
     }
+  }
+  for (const int64_t size : {24, 48, 128}) {
+    cases.push_back({text("many tokens, heads of {}", size),
+                     [=](Operands& o) {
+                       const Tensor qkv = o.normal({65, 5, size});
+                       std::vector<double> slots = o.shuffled(65);
+                       slots[7] = -1;
+                       return ops::QkNormRopeCache{qkv.narrow(1, 0, 3),
+                                                   qkv.narrow(1, 3, 1),
+                                                   qkv.narrow(1, 4, 1),
+                                                   o.normal({size}),
+                                                   o.normal({size}),
+                                                   1e-6,
+                                                   o.list(kInt64, o.shuffled(65)),
+                                                   o.filled(o.dense_blank(kFloat32, {65, size}), 0.7),
+                                                   o.normal({5, 16, 1, size}),
+                                                   o.normal({5, 16, 1, size}),
+                                                   o.list(kInt64, slots)};
+                     },
+                     kFusedAllowance});
   }
 }
 

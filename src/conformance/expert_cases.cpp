@@ -71,6 +71,8 @@ void add_experts(std::vector<Case>& cases) {
                          {150, 8, 8, 2, 2},
                          {20, 136, 136, 4, 2},
                          {90, 136, 72, 2, 4},
+                         {30, 264, 8, 1, 1},
+                         {700, 8, 8, 150, 4},  // More tiles than a GPU has multiprocessors.
                          {0, 8, 8, 2, 2},
                          {3, 8, 0, 2, 1},
                          {3, 0, 8, 2, 1},

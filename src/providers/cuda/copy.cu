@@ -1,7 +1,7 @@
 #include "ops/copy.h"
 #include "providers/cuda/kernel.cuh"
 
-// A thread copies one element.
+// A thread copies one element, or one pack where nothing is converted.
 namespace tenon::cuda {
 namespace {
 
@@ -11,6 +11,13 @@ __global__ void copy_kernel(Elements<To> target, Elements<From> source, int64_t 
   const int64_t i = thread_in_grid();
   // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number here.
   if (i < count) target[i] = static_cast<To>(static_cast<Between>(source[i]));
+}
+
+template <class T>
+__global__ void copy_packs_kernel(Elements<T> target, Elements<T> source, int64_t count) {
+  await_earlier_kernels();
+  const int64_t i = thread_in_grid() * WidePack<T>::kSize;
+  if (i < count) WidePack<T>::load(&source[i]).store(&target[i]);
 }
 
 template <class Visitor>
@@ -36,7 +43,13 @@ struct Copy : Kernel<ops::Copy> {
   }
 
   static void run(const Op& args, const Launch& launch) {
-    if (args.self.dtype == args.src.dtype || is_integer(args.self.dtype)) {
+    if (args.self.dtype == args.src.dtype && args.self.rank() > 0 && have_wide_rows(args.self, args.source())) {
+      visit_word(args.self.dtype, [&](auto word) {
+        using T = decltype(word);
+        launch_kernel(copy_packs_kernel<T>, Grid::covering(args.self.numel() / WidePack<T>::kSize), launch,
+                      Elements<T>(args.self), Elements<T>(args.source()), args.self.numel());
+      });
+    } else if (args.self.dtype == args.src.dtype || is_integer(args.self.dtype)) {
       visit_word(args.self.dtype, [&](auto to) {
         visit_integer(args.src.dtype, [&](auto from) { copy<decltype(to), decltype(from), uint64_t>(args, launch); });
       });

@@ -21,18 +21,38 @@ __global__ void add_kernel(Elements<T> out, Elements<T> input, Elements<T> other
   }
 }
 
+template <class P, class T = typename P::Element>
+__global__ void add_packs_kernel(Elements<T> out, Elements<T> input, Elements<T> other, float alpha, int64_t count) {
+  await_earlier_kernels();
+  const int64_t i = thread_in_grid() * P::kSize;
+  if (i >= count) return;
+  P sums = P::load(&input[i]);
+  const P addends = P::load(&other[i]);
+#pragma unroll
+  for (int j = 0; j < P::kSize; ++j) sums.set(j, fmaf(alpha, addends[j], sums[j]));
+  sums.store(&out[i]);
+}
+
 struct Add : Kernel<ops::Add> {
   static constexpr std::string_view kName = "add_kernel";
 
   static void run(const Op& args, const Launch& launch) {
+    const Tensor input = args.input.broadcast_to(args.out.shape);
+    const Tensor other = args.other.broadcast_to(args.out.shape);
+    if (is_float(args.out.dtype) && args.out.rank() > 0 && have_wide_rows(args.out, input, other)) {
+      return visit_float_type(args.out.dtype, [&](auto element) {
+        using T = decltype(element);
+        launch_kernel(add_packs_kernel<WidePack<T>>, Grid::covering(args.out.numel() / WidePack<T>::kSize), launch,
+                      Elements<T>(args.out), Elements<T>(input), Elements<T>(other), static_cast<float>(args.alpha),
+                      args.out.numel());
+      });
+    }
     const auto run_as = [&](auto element) {
       using T = decltype(element);
       using Alpha =
           std::conditional_t<std::is_integral_v<T>, int64_t, std::conditional_t<std::is_same_v<T, double>, T, float>>;
       launch_kernel(add_kernel<T, Alpha>, Grid::covering(args.out.numel()), launch, Elements<T>(args.out),
-                    Elements<T>(args.input.broadcast_to(args.out.shape)),
-                    Elements<T>(args.other.broadcast_to(args.out.shape)), static_cast<Alpha>(args.alpha),
-                    args.out.numel());
+                    Elements<T>(input), Elements<T>(other), static_cast<Alpha>(args.alpha), args.out.numel());
     };
     if (is_float(args.out.dtype)) return visit_float_type(args.out.dtype, run_as);
     if (args.out.dtype == DType::kFloat64) return run_as(double());
@@ -82,21 +102,37 @@ struct Rotation {
   bool inverse;
 };
 
-template <class T, class Table>
+/// A thread turns as many pairs as a pack has elements: two packs that are half a head apart, or else neighbours.
+template <class P, class Table, class T = typename P::Element>
 __global__ void rotary_kernel(Rows<T> states, Rows<Table> table, Rotation r) {
+  using Angles = Pack<Table, P::kSize>;
   await_earlier_kernels();
-  if (thread_in_grid() >= r.num_pairs_in_all) return;
-  const int64_t row = thread_in_grid() / r.pairs;
-  const int64_t pair = thread_in_grid() % r.pairs;
+  const int64_t pair_in_all = thread_in_grid() * P::kSize;
+  if (pair_in_all >= r.num_pairs_in_all) return;
+  const int64_t row = pair_in_all / r.pairs;
+  const int64_t pair = pair_in_all % r.pairs;
   const int64_t position = r.positions[row / r.heads];
-  if (position < 0 || position >= r.num_positions) return;
-  const auto cos = static_cast<float>(table[position][pair]);
-  const float sin = static_cast<float>(table[position][r.pairs + pair]) * (r.inverse ? -1.0F : 1.0F);
   T* first = states[row] + r.offset + (r.is_neox ? pair : 2 * pair);
-  T* second = first + (r.is_neox ? r.pairs : 1);
-  const float2 turned = rotate(static_cast<float>(*first), static_cast<float>(*second), cos, sin);
-  *first = static_cast<T>(turned.x);
-  *second = static_cast<T>(turned.y);
+  T* second = first + (r.is_neox ? r.pairs : P::kSize);
+  P packs[2] = {P::load(first), P::load(second)};
+  if (position < 0 || position >= r.num_positions) return;
+  const Angles cos = Angles::load(table[position] + pair);
+  const Angles sin = Angles::load(table[position] + r.pairs + pair);
+  const auto turn = [&](int j, int x, int y) {
+    const float2 turned = rotate(packs[x / P::kSize][x % P::kSize], packs[y / P::kSize][y % P::kSize], cos[j],
+                                 r.inverse ? -sin[j] : sin[j]);
+    packs[x / P::kSize].set(x % P::kSize, turned.x);
+    packs[y / P::kSize].set(y % P::kSize, turned.y);
+  };
+  if (r.is_neox) {
+#pragma unroll
+    for (int j = 0; j < P::kSize; ++j) turn(j, j, P::kSize + j);
+  } else {
+#pragma unroll
+    for (int j = 0; j < P::kSize; ++j) turn(j, 2 * j, 2 * j + 1);
+  }
+  packs[0].store(first);
+  packs[1].store(second);
 }
 
 struct RotaryEmbedding : Kernel<ops::RotaryEmbedding> {
@@ -118,12 +154,15 @@ struct RotaryEmbedding : Kernel<ops::RotaryEmbedding> {
                             static_cast<int>(args.rope_dim_offset),
                             args.is_neox,
                             args.inverse};
-    visit_float_type(states.dtype, [&](auto element) {
+    const int64_t width = kWideBytes / size_of(states.dtype);
+    const bool wide = have_wide_rows(states) && pairs % width == 0 && rotation.offset % width == 0 &&
+                      table.has_aligned_rows(width * size_of(table.dtype));
+    visit_pack(states.dtype, wide, [&](auto pack) {
       visit_float_type(table.dtype, [&](auto angle) {
-        using T = decltype(element);
+        using P = decltype(pack);
         using Table = decltype(angle);
-        launch_kernel(rotary_kernel<T, Table>, Grid::covering(rotation.num_pairs_in_all), launch, Rows<T>(states),
-                      Rows<Table>(table), rotation);
+        launch_kernel(rotary_kernel<P, Table>, Grid::covering(rotation.num_pairs_in_all / P::kSize), launch,
+                      Rows<typename P::Element>(states), Rows<Table>(table), rotation);
       });
     });
   }

@@ -39,6 +39,12 @@ struct Router {
   int tile_rows;
 };
 
+constexpr int kMostSortedExperts = kMaxBlockThreads;
+constexpr int kMostSortChunks = 32;
+
+/// For many choices. `chunk_counts` is scratch memory for kMostSortChunks counts of each expert.
+void sort_in_chunks(const Router& router, Tile* tiles, int* sorted_choices, int* chunk_counts, const Launch& launch);
+
 /// out[choice] = scale * weights[expert] * input[choice / choices_per_input]
 /// With two parts, they are a gate and its up column, and the result is their silu_and_mul.
 template <class T, int kPartsOfColumn>
@@ -118,6 +124,7 @@ class ExpertSteps {
   Router router_;
   int64_t column_bytes_;
   int64_t choices_offset_;
+  int64_t counts_offset_;
   int64_t activations_offset_;
   int64_t results_offset_;
 };

@@ -127,13 +127,21 @@ ExpertSteps::ExpertSteps(const ops::FusedExperts& args, int tile_rows)
               tile_rows},
       column_bytes_(router_.choices * size_of(args.out.dtype)),
       choices_offset_(round_up(router_.num_tiles() * int64_t{sizeof(Tile)}, Buffer::kAlignment)),
-      activations_offset_(choices_offset_ + round_up(router_.choices * int64_t{sizeof(int)}, Buffer::kAlignment)),
+      counts_offset_(choices_offset_ + router_.choices * int64_t{sizeof(int)}),
+      activations_offset_(
+          round_up(counts_offset_ + int64_t{sizeof(int)} * kMostSortChunks * router_.experts, Buffer::kAlignment)),
       results_offset_(activations_offset_ + round_up(column_bytes_ * args.w2.shape[2], Buffer::kAlignment)) {}
 
 void ExpertSteps::route(const Launch& launch) const {
-  launch_kernel(experts_route_kernel, {static_cast<unsigned>(router_.experts + 1), kThreads}, launch,
-                reinterpret_cast<Tile*>(launch.workspace), reinterpret_cast<int*>(launch.workspace + choices_offset_),
-                router_);
+  constexpr int kMostScannedChoices = 1024;
+  auto* tiles = reinterpret_cast<Tile*>(launch.workspace);
+  auto* sorted_choices = reinterpret_cast<int*>(launch.workspace + choices_offset_);
+  if (router_.choices > kMostScannedChoices && router_.experts <= kMostSortedExperts) {
+    sort_in_chunks(router_, tiles, sorted_choices, reinterpret_cast<int*>(launch.workspace + counts_offset_), launch);
+  } else {
+    launch_kernel(experts_route_kernel, {static_cast<unsigned>(router_.experts + 1), kThreads}, launch, tiles,
+                  sorted_choices, router_);
+  }
 }
 
 void ExpertSteps::sum(const Launch& launch) const {

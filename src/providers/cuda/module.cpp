@@ -9,6 +9,11 @@ void tenon_register(tenon::Registry& registry) {
   if (!tensor_cores) {
     add_blas_classic(registry);
   } else if constexpr (kIsNvidia) {
+    if (traits().has_wgmma) {
+      add_attention_wgmma(registry);
+      add_fused_experts_wgmma(registry);
+      add_linear_wgmma(registry);
+    }
     add_blas_lt(registry);
     add_linear_mma_tiled(registry);
     add_linear_mma(registry);

@@ -1,4 +1,3 @@
-#include "ops/fused_add_rms_norm.h"
 #include "providers/cuda/norm.cuh"
 
 namespace tenon::cuda {
@@ -12,13 +11,65 @@ __global__ void rms_norm_kernel(Rows<T> out, Rows<T> input, Rows<T> residual, co
   normalize_row<P>(out[blockIdx.x], sum, input[blockIdx.x], sum, weight, size, epsilon);
 }
 
+/// normalize_row, to the bit, for a row that fits in `kPacks` for each thread, which loads them all at once.
+template <class P, int kPacks, class T = typename P::Element>
+__global__ void __launch_bounds__(kNormThreads)
+    rms_norm_held_kernel(Rows<T> out, Rows<T> input, Rows<T> residual, const T* weight, int size, float epsilon) {
+  T* results = out[blockIdx.x];
+  const T* inputs = input[blockIdx.x];
+  T* sums = residual.data != nullptr ? residual[blockIdx.x] : nullptr;
+  const auto for_each_pack = [&](const auto& visit) {
+#pragma unroll
+    for (int n = 0; n < kPacks; ++n) {
+      const int i = (n * kNormThreads + static_cast<int>(threadIdx.x)) * P::kSize;
+      if (i < size) visit(n, i);
+    }
+  };
+  P x[kPacks] = {};
+  P addends[kPacks] = {};
+  P weights[kPacks] = {};
+  await_earlier_kernels();
+  for_each_pack([&](int n, int i) {
+    x[n] = P::load(inputs + i);
+    if (sums != nullptr) addends[n] = P::load(sums + i);
+    if (weight != nullptr) weights[n] = P::load(weight + i);
+  });
+  float squares = 0;
+  for_each_pack([&](int n, int i) {
+    if (sums != nullptr) {
+      x[n] = add_packs(x[n], addends[n]);
+      x[n].store(sums + i);
+    }
+#pragma unroll
+    for (int j = 0; j < P::kSize; ++j) squares = fmaf(x[n][j], x[n][j], squares);
+  });
+  const float scale = rsqrtf(block_reduce(squares, Sum()) / static_cast<float>(size) + epsilon);
+  for_each_pack([&](int n, int i) {
+#pragma unroll
+    for (int j = 0; j < P::kSize; ++j)
+      x[n].set(j, weight != nullptr ? x[n][j] * scale * weights[n][j] : x[n][j] * scale);
+    x[n].store(results + i);
+  });
+}
+
+template <class P>
+auto kernel_for(int size) {
+  if constexpr (P::kSize > 1) {
+    const int packs = ceil_div(size / P::kSize, kNormThreads);
+    if (packs <= 1) return rms_norm_held_kernel<P, 1>;
+    if (packs <= 2) return rms_norm_held_kernel<P, 2>;
+    if (packs <= 4) return rms_norm_held_kernel<P, 4>;
+  }
+  return rms_norm_kernel<P>;
+}
+
 void normalize(const ops::RmsNorm& args, const Tensor& residual, const Launch& launch) {
   const auto size = static_cast<int>(args.input.shape[-1]);
   visit_pack(args.out.dtype, have_wide_rows(args.out, args.input, args.weight, residual), [&](auto pack) {
     using P = decltype(pack);
     using T = typename P::Element;
     const int threads = std::clamp(round_up(size / P::kSize, kWarpSize), kWarpSize, kNormThreads);
-    launch_kernel(rms_norm_kernel<P>, {static_cast<unsigned>(args.input.num_rows()), threads}, launch,
+    launch_kernel(kernel_for<P>(size), {static_cast<unsigned>(args.input.num_rows()), threads}, launch,
                   Rows<T>(args.out), Rows<T>(args.input), Rows<T>(residual), args.weight.data<T>(), size,
                   static_cast<float>(args.epsilon));
   });
@@ -31,12 +82,14 @@ struct RmsNorm : Kernel<ops::RmsNorm> {
 
 struct FusedAddRmsNorm : Kernel<ops::FusedAddRmsNorm> {
   static constexpr std::string_view kName = "rms_norm_kernel";
-  static void run(const Op& args, const Launch& launch) {
-    normalize({args.input, args.input, args.weight, args.epsilon}, args.residual, launch);
-  }
+  static void run(const Op& args, const Launch& launch) { add_and_normalize(args, launch); }
 };
 
 }  // namespace
+
+void add_and_normalize(const ops::FusedAddRmsNorm& args, const Launch& launch) {
+  normalize({args.input, args.input, args.weight, args.epsilon}, args.residual, launch);
+}
 
 void add_norm(Registry& registry) { registry.add_native<RmsNorm, FusedAddRmsNorm>(kDevice); }
 

@@ -1,11 +1,14 @@
 #pragma once
 
+#include "ops/fused_add_rms_norm.h"
 #include "providers/cuda/kernel.cuh"
 
 namespace tenon::cuda {
 
 /// A row's squares are summed by this many threads, or by as many as it has packs, which gives the same bits.
 constexpr int kNormThreads = 256;
+
+void add_and_normalize(const ops::FusedAddRmsNorm& args, const Launch& launch);
 
 template <class P>
 __device__ P add_packs(P left, const P& right) {

@@ -5,10 +5,14 @@
 namespace tenon::cuda {
 namespace {
 
-// A warp takes one head of one token. A lane holds two neighbouring elements from each half of it, which are two
-// whole NeoX pairs, so the head is read once and never leaves registers.
+// A few lanes take one head of one token. A lane holds a pack from each half of it, which are whole NeoX pairs, so the
+// head is read once and never leaves registers. Packs of two give the least latency, and wide ones the most bandwidth.
 constexpr int kMaxHeadDim = 4 * kWarpSize;
-constexpr int kWarps = 4;
+constexpr int kThreads = 128;
+constexpr int kLeastWideTokens = 64;
+
+template <class P>
+constexpr int kLanesInHead = kMaxHeadDim / 2 / P::kSize;
 
 template <class T>
 struct RopeCacheParams {
@@ -29,51 +33,73 @@ struct RopeCacheParams {
   int num_heads;
   int num_kv_heads;
   int head_dim;
+  unsigned blocks_in_token;
   float epsilon;
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize) qk_norm_rope_cache_kernel(RopeCacheParams<T> p) {
-  using Pair = Pack<T, 2>;
-  await_earlier_kernels();
-  const unsigned token = blockIdx.x;
-  auto head = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / kWarpSize);
-  if (head >= p.num_heads + 2 * p.num_kv_heads) return;
+/// Wider packs sum in the same order as a whole warp with packs of two, so the bits do not depend on the batch.
+template <class P>
+__device__ float sum_squares(const P& x, const P& y) {
+  float sums[P::kSize / 2];
+#pragma unroll
+  for (int j = 0; j < P::kSize; j += 2) {
+    const float squares = fmaf(x[j], x[j], x[j + 1] * x[j + 1]) + fmaf(y[j], y[j], y[j + 1] * y[j + 1]);
+    sums[j / 2] = warp_reduce<kLanesInHead<P>>(squares, Sum());
+  }
+#pragma unroll
+  for (int distance = P::kSize / 4; distance > 0; distance /= 2) {
+#pragma unroll
+    for (int j = 0; j < distance; ++j) sums[j] += sums[j + distance];
+  }
+  return sums[0];
+}
+
+template <class P, class T = typename P::Element>
+__global__ void __launch_bounds__(kThreads) qk_norm_rope_cache_kernel(RopeCacheParams<T> p) {
+  using Angles = Pack<float, P::kSize>;
+  const unsigned token = blockIdx.x / p.blocks_in_token;
+  const unsigned thread = blockIdx.x % p.blocks_in_token * kThreads + threadIdx.x;
+  auto head = static_cast<int>(thread / kLanesInHead<P>);
+  const int half = p.head_dim / 2;
+  const auto i = static_cast<int>(thread % kLanesInHead<P> * P::kSize);
+  const bool active = i < half && head < p.num_heads + 2 * p.num_kv_heads;
   const bool is_query = head < p.num_heads;
   const bool is_value = head >= p.num_heads + p.num_kv_heads;
   head -= is_query ? 0 : p.num_heads + (is_value ? p.num_kv_heads : 0);
-
-  const int half = p.head_dim / 2;
-  const auto i = static_cast<int>(threadIdx.x % kWarpSize * 2);
-  const bool active = i < half;
   T* row = (is_query ? p.query : (is_value ? p.value : p.key)).template at<T>(0, token, head);
   const T* weight = is_value ? nullptr : (is_query ? p.query_norm : p.key_norm);
-  const auto load = [&](const T* source, int at) {
-    return active && source != nullptr ? Pair::load(source + at) : Pair{};
-  };
-  Pair x = load(row, i);
-  Pair y = load(row, half + i);
-  const Pair x_weight = load(weight, i);
-  const Pair y_weight = load(weight, half + i);
+
+  await_earlier_kernels();
   const int64_t position = p.positions[token];
   const int64_t slot = p.slots[token];
+  const auto load = [&](const T* source, int at) { return active && source != nullptr ? P::load(source + at) : P{}; };
+  P x = load(row, i);
+  P y = load(row, half + i);
+  const P x_weight = load(weight, i);
+  const P y_weight = load(weight, half + i);
+  const bool turns = active && !is_value && position >= 0 && position < p.num_positions;
+  const Angles cos = turns ? Angles::load(p.table + position * p.table_stride + i) : Angles{};
+  const Angles sin = turns ? Angles::load(p.table + position * p.table_stride + half + i) : Angles{};
 
+  const float squares = p.query_norm != nullptr || p.key_norm != nullptr ? sum_squares(x, y) : 0;
+  if (!active) return;
   if (weight != nullptr) {
-    const float squares = warp_reduce(fmaf(x[0], x[0], x[1] * x[1]) + fmaf(y[0], y[0], y[1] * y[1]), Sum());
     const float scale = rsqrtf(squares / static_cast<float>(p.head_dim) + p.epsilon);
-    for (int j = 0; j < 2; ++j) {
+#pragma unroll
+    for (int j = 0; j < P::kSize; ++j) {
       x.set(j, x[j] * scale * x_weight[j]);
       y.set(j, y[j] * scale * y_weight[j]);
     }
   }
-  if (!active) return;
-  if (!is_value) {
-    for (int j = 0; j < 2 && position >= 0 && position < p.num_positions; ++j) {
-      const float* angles = p.table + position * p.table_stride + i + j;
-      const float2 turned = rotate(x[j], y[j], angles[0], angles[half]);
+  if (turns) {
+#pragma unroll
+    for (int j = 0; j < P::kSize; ++j) {
+      const float2 turned = rotate(x[j], y[j], cos[j], sin[j]);
       x.set(j, turned.x);
       y.set(j, turned.y);
     }
+  }
+  if (!is_value) {
     x.store(row + i);
     y.store(row + half + i);
   }
@@ -97,36 +123,45 @@ struct QkNormRopeCache : Kernel<ops::QkNormRopeCache> {
     }
     if (args.slot_mapping.numel() != args.key.shape[0]) return "needs a slot for every token";
     const bool wide = have_wide_rows(args.query, args.key, args.value, args.key_cache, args.value_cache,
-                                     args.query_norm_weight, args.key_norm_weight);
+                                     args.query_norm_weight, args.key_norm_weight, args.cos_sin_cache);
     return wide ? Refusal() : "needs heads aligned to 16 bytes";
   }
 
   static void run(const Op& args, const Launch& launch) {
+    visit_float_type(args.query.dtype, [&](auto element) {
+      using Wide = WidePack<decltype(element)>;
+      const bool wide = args.query.shape[0] >= kLeastWideTokens && args.key.shape[2] % (2 * Wide::kSize) == 0 &&
+                        args.cos_sin_cache.has_aligned_rows(Wide::kSize * sizeof(float));
+      wide ? run_with<Wide>(args, launch) : run_with<Pack<decltype(element), 2>>(args, launch);
+    });
+  }
+
+  template <class P, class T = typename P::Element>
+  static void run_with(const Op& args, const Launch& launch) {
     const auto num_heads = static_cast<int>(args.query.shape[1]);
     const auto num_kv_heads = static_cast<int>(args.key.shape[1]);
-    const dim3 blocks(args.query.shape[0], ceil_div(num_heads + 2 * num_kv_heads, kWarps));
-    visit_float_type(args.query.dtype, [&](auto element) {
-      using T = decltype(element);
-      const RopeCacheParams<T> params{ops::Heads(args.query),
-                                      ops::Heads(args.key),
-                                      ops::Heads(args.value),
-                                      ops::Heads(args.key_cache),
-                                      ops::Heads(args.value_cache),
-                                      args.query_norm_weight.data<T>(),
-                                      args.key_norm_weight.data<T>(),
-                                      args.positions.data<int64_t>(),
-                                      args.slot_mapping.data<int64_t>(),
-                                      args.cos_sin_cache.data<float>(),
-                                      args.cos_sin_cache.strides[0],
-                                      args.cos_sin_cache.shape[0],
-                                      args.key_cache.shape[0] * args.key_cache.shape[1],
-                                      static_cast<int>(args.key_cache.shape[1]),
-                                      num_heads,
-                                      num_kv_heads,
-                                      static_cast<int>(args.key.shape[2]),
-                                      static_cast<float>(args.epsilon)};
-      launch_kernel(qk_norm_rope_cache_kernel<T>, {blocks, kWarps * kWarpSize}, launch, params);
-    });
+    const unsigned blocks_in_token = ceil_div((num_heads + 2 * num_kv_heads) * kLanesInHead<P>, kThreads);
+    const RopeCacheParams<T> params{ops::Heads(args.query),
+                                    ops::Heads(args.key),
+                                    ops::Heads(args.value),
+                                    ops::Heads(args.key_cache),
+                                    ops::Heads(args.value_cache),
+                                    args.query_norm_weight.data<T>(),
+                                    args.key_norm_weight.data<T>(),
+                                    args.positions.data<int64_t>(),
+                                    args.slot_mapping.data<int64_t>(),
+                                    args.cos_sin_cache.data<float>(),
+                                    args.cos_sin_cache.strides[0],
+                                    args.cos_sin_cache.shape[0],
+                                    args.key_cache.shape[0] * args.key_cache.shape[1],
+                                    static_cast<int>(args.key_cache.shape[1]),
+                                    num_heads,
+                                    num_kv_heads,
+                                    static_cast<int>(args.key.shape[2]),
+                                    blocks_in_token,
+                                    static_cast<float>(args.epsilon)};
+    launch_kernel(qk_norm_rope_cache_kernel<P>,
+                  {static_cast<unsigned>(args.query.shape[0]) * blocks_in_token, kThreads}, launch, params);
   }
 };
 

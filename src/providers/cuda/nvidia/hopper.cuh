@@ -13,7 +13,8 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
-constexpr int kWarpgroupSize = 4 * kWarpSize;
+constexpr int kWarpgroupWarps = 4;
+constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 constexpr int kMostSharedBytes = 227 << 10;
 
 /// Swizzled tiles start on a multiple of this in shared memory, and have rows of kSwizzleBytes.
@@ -51,14 +52,8 @@ class Barrier {
 
   /// Waits for the end of a phase, counted from 0. Only its parity matters, and phase -1 has ended.
   __device__ void wait(int phase) {
-#if defined(TENON_TRAP_ON_HANG)
-    for (const int64_t start = clock64(); !has_ended(phase);) {
-      if (clock64() - start > int64_t{1} << 31) __trap();
-    }
-#else
     while (!has_ended(phase)) {
     }
-#endif
   }
 
   __device__ uint32_t address() const { return shared_address(&state_); }
@@ -91,6 +86,42 @@ __device__ inline void signal_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+__device__ inline float approximate_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// The barriers of a ring of stages in shared memory. Step n, counted from 0, uses stage n % kStages.
+template <int kStages>
+class Ring {
+ public:
+  /// One thread calls this, and the block synchronises.
+  __device__ void init(int filling_arrivals, int reading_warps) {
+    for (Barrier& barrier : full_) barrier.init(filling_arrivals);
+    for (Barrier& barrier : empty_) barrier.init(reading_warps);
+    publish_barriers();
+  }
+
+  /// Returns the barrier on which to fill the stage.
+  __device__ Barrier& await_empty(unsigned step) {
+    empty_[step % kStages].wait(static_cast<int>(step / kStages) - 1);
+    return full_[step % kStages];
+  }
+
+  __device__ void await_full(unsigned step) { full_[step % kStages].wait(static_cast<int>(step / kStages)); }
+
+  /// Each reading warp calls this when all its lanes are done with the stage.
+  __device__ void release(unsigned step) {
+    if (lane_index() == 0) empty_[step % kStages].arrive();
+  }
+
+ private:
+  Barrier full_[kStages];
+  Barrier empty_[kStages];
+};
+
 /// True in one lane of the warp, all of which must call it. Unlike a test of the lane, it lets the compiler keep a
 /// copy's operands in uniform registers.
 __device__ inline bool is_elected() {
@@ -101,6 +132,10 @@ __device__ inline bool is_elected() {
 
 /// Tells the compiler that a value is the same in the whole warp.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+/// How a block of three warpgroups shares the registers, if one copies and two multiply.
+constexpr int kProducerRegisters = 40;
+constexpr int kConsumerRegisters = 232;
 
 /// A warpgroup gives up registers, so that another may claim them. The kernel needs __launch_bounds__(threads, 1).
 template <int kPerThread>

@@ -7,6 +7,8 @@
 namespace tenon::cuda {
 namespace {
 
+constexpr int64_t kLeastStrideBytes = 16;
+
 /// The runtime finds the driver's function, so the module loads on a machine that has no driver.
 decltype(&cuTensorMapEncodeTiled) find_encoder() {
   constexpr unsigned kFirstVersion = 12000;
@@ -19,9 +21,16 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 }  // namespace
 
+bool is_mappable(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank() - 1; ++axis) {
+    const int64_t bytes = tensor.strides[axis] * size_of(tensor.dtype);
+    if (bytes <= 0 || bytes % kLeastStrideBytes != 0) return false;
+  }
+  return tensor.numel() > 0 && tensor.has_aligned_rows(kLeastStrideBytes);
+}
+
 TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapAxis> axes) {
   constexpr size_t kMostAxes = 5;
-  constexpr int64_t kLeastStrideBytes = 16;
   static const auto encode = find_encoder();
   std::array<cuuint64_t, kMostAxes> sizes{};
   std::array<cuuint64_t, kMostAxes> stride_bytes{};

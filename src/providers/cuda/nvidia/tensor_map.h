@@ -4,7 +4,7 @@
 
 #include <initializer_list>
 
-#include "core/dtype.h"
+#include "core/tensor.h"
 
 namespace tenon::cuda {
 
@@ -18,6 +18,9 @@ struct MapAxis {
   int64_t stride;  ///< In elements: 1 on the first axis, and a multiple of 16 bytes on the others.
   int box;         ///< At most 256.
 };
+
+/// Whether a map can describe the tensor: it is not empty, and its rows are aligned to 16 bytes and step forward.
+bool is_mappable(const Tensor& tensor);
 
 /// For float16 or bfloat16 at an address that is a multiple of 16, with two to five axes, innermost first, none empty.
 /// A box's first axis is kSwizzleBytes long, and it lands in shared memory as a swizzled tile.

@@ -34,6 +34,16 @@ class SharedTile {
   uint32_t low_;
 };
 
+/// The reverse of pack_pair.
+template <class T>
+__device__ float2 unpack_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half22float2(__half2_raw{static_cast<uint16_t>(pair), static_cast<uint16_t>(pair >> 16)});
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  }
+}
+
 /// Orders earlier accesses to the registers of the next products before them.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

@@ -1,0 +1,164 @@
+#include "ops/fused/add_norm_linear.h"
+#include "providers/cuda/norm.cuh"
+#include "providers/cuda/nvidia/product_wgmma.cuh"
+
+// Products of many rows on Hopper. In a gated one, the gates and up columns never reach memory.
+namespace tenon::cuda {
+namespace {
+
+using namespace wgmma_product;
+
+/// Blocks go down a band of so many tiles before they go across, so that the band's rows stay in the L2 cache.
+constexpr int kBandTiles = 16;
+
+struct Params {
+  TensorMap input;
+  TensorMap weights;
+  void* out;
+  int64_t out_stride;
+  int rows;
+  int columns;
+  int depth;
+};
+
+/// Calls `visit(first row, first column)` for this block's share.
+template <bool kGated, class Visit>
+__device__ void for_each_tile(const Params& p, const Visit& visit) {
+  constexpr int kColumns = tile_columns(kGated);
+  const int down = ceil_div(p.rows, kRows);
+  const int across = ceil_div(p.columns, kColumns);
+  for (auto index = static_cast<int>(blockIdx.x); index < down * across; index += static_cast<int>(gridDim.x)) {
+    const int band_start = index / (kBandTiles * across) * kBandTiles;
+    const int height = min(kBandTiles, down - band_start);
+    const int in_band = index - band_start * across;
+    visit((band_start + in_band % height) * kRows, in_band / height * kColumns);
+  }
+}
+
+template <bool kGated>
+__device__ void feed(const Params& p, Shared& shared) {
+  unsigned step = 0;
+  for_each_tile<kGated>(p, [&](int row, int column) {
+    for (int k = 0; k < steps_for(p.depth) * kStepDepth; k += kStepDepth, ++step) {
+      Stage& stage = shared.stages[step % kStages];
+      Barrier& full = shared.ring.await_empty(step);
+      full.arrive_expecting(sizeof stage);
+      load_box(stage.input, p.input, {k, row}, full);
+      load_box(stage.weights[0], p.weights, {k, column}, full);
+      load_box(stage.weights[1], p.weights, {k, column + (kGated ? p.columns : kHalfWeightRows)}, full);
+    }
+  });
+}
+
+template <class T, bool kGated>
+__device__ void multiply(const Params& p, Shared& shared) {
+  Consumer<T, kGated> consumer(shared, p.depth);
+  for_each_tile<kGated>(p, [&](int first_row, int column) {
+    consumer.start();
+    Target<T> target{p.columns - column};
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + consumer.row(half);
+      if (row < p.rows) target.rows[half] = static_cast<T*>(p.out) + row * p.out_stride + column;
+    }
+    consumer.finish(target);
+  });
+  consumer.flush();
+}
+
+template <class T, bool kGated>
+__global__ void __launch_bounds__(kThreads, 1) linear_wgmma_kernel(const __grid_constant__ Params p) {
+  if constexpr (kHasWgmma) {
+    auto& shared = shared_storage<Shared>();
+    if (threadIdx.x == 0) {
+      shared.ring.init(1, kConsumerWarps);
+      prefetch_map(p.input);
+      prefetch_map(p.weights);
+    }
+    __syncthreads();
+    await_earlier_kernels();
+    const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+    if (warp < kWarpgroupWarps) {
+      release_registers<kProducerRegisters>();
+      if (warp == 0 && is_elected()) feed<kGated>(p, shared);
+    } else {
+      claim_registers<kConsumerRegisters>();
+      multiply<T, kGated>(p, shared);
+    }
+  }
+}
+
+TensorMap matrix_map(const Tensor& matrix, int box_rows) {
+  return swizzled_map(matrix.data(), matrix.dtype,
+                      {{matrix.shape[1], 1, kStepDepth}, {matrix.shape[0], matrix.strides[0], box_rows}});
+}
+
+/// cuBLASLt has tiles of many sizes, and wins where these fill the GPU badly, unless the product is so shallow that
+/// launches take the time. A gated product can afford more waste, since it spares silu_and_mul.
+bool suits_tiles(const ops::Linear& args, bool gated) {
+  constexpr int64_t kLeastRows = 2 * kRows + 1;
+  const double least_fill = gated ? 0.8 : 0.93;
+  const int64_t rows = args.out.shape[0];
+  const int64_t tiles = ceil_div(rows, kRows) * ceil_div(args.out.shape[1], tile_columns(gated));
+  const auto room = static_cast<double>(round_up(tiles, traits().multiprocessors) * kRows * tile_columns(gated));
+  const bool is_shallow = args.input.shape[1] <= (kLeastSteps + 1) * kStepDepth;
+  return rows >= kLeastRows && (is_shallow || static_cast<double>(args.out.numel()) >= least_fill * room);
+}
+
+template <bool kGated>
+struct WgmmaProduct : Kernel<ops::Linear> {
+  static Refusal supports(const Op& args) {
+    if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
+    if (args.bias || args.input.rank() != 2) return "is for a matrix of rows, with no bias";
+    if (!is_mappable(args.input) || !is_mappable(args.weight) || !have_wide_rows(args.out)) {
+      return "needs weights, and rows aligned to 16 bytes";
+    }
+    return suits_tiles(args, kGated) ? Refusal() : "would leave much of the GPU idle";
+  }
+
+  explicit WgmmaProduct(const Op& args) {
+    visit_half_type(args.out.dtype, [](auto element) {
+      reserve_shared_memory(linear_wgmma_kernel<decltype(element), kGated>, sizeof(Shared));
+    });
+  }
+
+  static void run(const Op& args, const Launch& launch) {
+    const Params params{matrix_map(args.input, kRows),
+                        matrix_map(args.weight, kHalfWeightRows),
+                        args.out.data(),
+                        args.out.strides[0],
+                        static_cast<int>(args.out.shape[0]),
+                        static_cast<int>(args.out.shape[1]),
+                        static_cast<int>(args.input.shape[1])};
+    visit_half_type(args.out.dtype, [&](auto element) {
+      launch_kernel(linear_wgmma_kernel<decltype(element), kGated>, whole_gpu(), launch, params);
+    });
+  }
+};
+
+class WgmmaAddNormLinear : public Kernel<ops::AddNormLinear> {
+ public:
+  static constexpr std::string_view kName = "rms_norm_kernel+linear_wgmma_kernel";
+  static constexpr bool kBatchInvariant = false;
+
+  static Refusal supports(const Op& args) {
+    return args.gated ? WgmmaProduct<true>::supports(product_of(args)) : "is for a gated product";
+  }
+
+  explicit WgmmaAddNormLinear(const Op& args) : product_(product_of(args)) {}
+
+  void run(const Op& args, const Launch& launch) const {
+    add_and_normalize({args.input, args.residual, args.norm_weight, args.epsilon}, launch);
+    product_.run(product_of(args), launch);
+  }
+
+ private:
+  static ops::Linear product_of(const Op& args) { return {args.input, args.weight, args.bias, args.out}; }
+
+  WgmmaProduct<true> product_;
+};
+
+}  // namespace
+
+void add_linear_wgmma(Registry& registry) { registry.add_native<WgmmaAddNormLinear>(kDevice); }
+
+}  // namespace tenon::cuda
