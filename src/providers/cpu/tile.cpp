@@ -35,7 +35,7 @@ HWY_INLINE void add_column(Vec (&sums)[kRows][kVectors], const Element* left, co
 template <class Math, int kRows, class Element>
 HWY_NOINLINE void multiply_rows(const Tile<Element>& tile) {
   constexpr int kVectors = vectors_for(kRows);
-  constexpr int kStep = sizeof(float) / sizeof(Element);  // The columns of one instruction.
+  constexpr int kStep = std::is_same_v<Element, float> ? 1 : 2;  // The columns of one instruction.
   const auto turns = static_cast<int>(kPanelVectors / kVectors * tile.depth / (kUnrolled * kStep));
   Lookahead ahead = tile.ahead;
   const int64_t ahead_step = std::min<int64_t>(ahead.bytes / turns, kCacheLineBytes);

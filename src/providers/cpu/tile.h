@@ -21,7 +21,7 @@ struct Runs {
     return padded_depth(depth) / kRun * stride_for(rows) + 16 * kRun;
   }
 
-  Element* at(int64_t row, int64_t column) const { return data + column / kRun * stride + row * kRun + column % kRun; }
+  Element* at(int64_t row, uint64_t column) const { return data + column / kRun * stride + row * kRun + column % kRun; }
   Runs from(int64_t row, int64_t column) const { return {at(row, column), stride}; }
 
   Element* data;
