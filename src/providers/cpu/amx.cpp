@@ -38,7 +38,8 @@ template <bool kHasLower>
     _tile_zero(2);
     _tile_zero(3);
   }
-  const int64_t lines_per_run = ceil_div(tile.ahead.bytes * kRun, tile.depth * kCacheLineBytes);
+  // Half a tile is over too soon to hide a slice's prefetching.
+  const int64_t lines_per_run = !kHasLower ? 0 : ceil_div(tile.ahead.bytes * kRun, tile.depth * kCacheLineBytes);
   Lookahead ahead = tile.ahead;
   for (int64_t k = 0; k < tile.depth; k += kRun) {
     // The rows pass through once, and are loaded so as to leave the panel in the first cache.

@@ -57,8 +57,14 @@ class Projection {
         sums[part] = multiplier_->multiply(left, right, {block.rows, columns}, scratch[thread * parts_ + part]);
       }
       for (int64_t row = 0; row < block.rows.count; ++row) {
-        T* out = args.out.data<T>() + out_rows(block.rows.first + row) + block.columns.first;
+        const auto out_row = [&](int64_t i) {
+          return args.out.data<T>() + out_rows(block.rows.first + i) + block.columns.first;
+        };
+        T* const out = out_row(row);
+        // A block's rows are too short and too far apart for the hardware's prefetcher.
+        const T* const later = out_row(row + 8);
         for_each_vector(block.columns.count, [&](int64_t i, int64_t n) HWY_ATTR {
+          __builtin_prefetch(later + i);
           const auto biased = [&](int part) HWY_ATTR {
             const Vec sum = load(sums[part][row] + i, n);
             return bias != nullptr ? hn::Add(sum, load(bias + part * width + block.columns.first + i, n)) : sum;

@@ -37,7 +37,7 @@ class BlockProduct {
   }
 
  private:
-  static constexpr int64_t kSliceDepth = sizeof(Scratch::slice) / sizeof(Element) / kPanelRows;
+  static_assert(Math::kSliceDepth * kPanelRows * sizeof(Element) <= sizeof(Scratch::slice));
 
   struct Slice {
     int64_t panel;
@@ -101,16 +101,18 @@ class BlockProduct {
 
   void multiply_slices() const {
     const Math math(rows_);
-    const int64_t slices = ceil_div(padded_depth(depth_), kSliceDepth);
+    // One tile is bound by memory, which short slices keep busy.
+    const int64_t slice_depth = rows_ <= Math::kTileRows ? 128 : Math::kSliceDepth;
+    const int64_t slices = ceil_div(padded_depth(depth_), slice_depth);
     const bool by_panel = right_.is_packed && rows_ <= kFewRows;
     const auto slice_at = [&](int64_t step) {
-      return by_panel ? Slice{step / slices, step % slices * kSliceDepth}
-                      : Slice{step % panels_, step / panels_ * kSliceDepth};
+      return by_panel ? Slice{step / slices, step % slices * slice_depth}
+                      : Slice{step % panels_, step / panels_ * slice_depth};
     };
     auto* const unpacked = reinterpret_cast<Element*>(scratch_.slice);
     for (int64_t step = 0; step < panels_ * slices; ++step) {
       const Slice slice = slice_at(step);
-      const int64_t depth = std::min(kSliceDepth, padded_depth(depth_) - slice.first);
+      const int64_t depth = std::min(slice_depth, padded_depth(depth_) - slice.first);
       unpack(slice, depth, unpacked);
       Tile<Element> tile{
           .panel = unpacked, .depth = depth, .sums_stride = Sums::kStride, .accumulate = slice.first > 0};

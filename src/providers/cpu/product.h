@@ -58,7 +58,7 @@ struct Sums {
 
 struct alignas(kCacheLineBytes) Scratch {
   /// Some columns of one panel, in the unit's layout. They stay in the first cache while a block's rows pass by.
-  std::byte slice[16 << 10];
+  std::byte slice[32 << 10];
   float sums[kBlockRows * Sums::kStride];
 };
 

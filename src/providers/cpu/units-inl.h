@@ -26,6 +26,8 @@ HWY_INLINE Vec second_of(Pairs pairs) { return hn::BitCast(kFloats, hn::And(pair
 
 // In each unit, `put` stores one vector of column `k` of a panel, or of that column and the next. `add` takes a sum
 // through the same, and `multiply` through a tile of at most kTileRows. An object stands for the use of the registers.
+// Up to kStreamedRows rows are multiplied as the weights are read. For more, kSliceDepth columns are unpacked at a
+// time.
 template <Unit kUnit>
 struct Arithmetic;
 
@@ -37,6 +39,7 @@ struct Arithmetic<Unit::kVector> {
   // With 16 registers, 6 rows by 2 vectors of sums leave room for the weights and a broadcast.
   static constexpr int64_t kTileRows = kLanes == 16 ? 8 : 6;
   static constexpr int64_t kStreamedRows = kLanes == 16 ? 4 : 2;
+  static constexpr int64_t kSliceDepth = 128;
 
   explicit Arithmetic(int64_t /*rows*/) {}
 
@@ -89,6 +92,7 @@ struct Arithmetic<Unit::kDotProduct> : PairedLayout {
   static constexpr std::string_view kName = "avx512bf16";
   static constexpr int64_t kTileRows = 8;
   static constexpr int64_t kStreamedRows = 4;
+  static constexpr int64_t kSliceDepth = 256;
 
   explicit Arithmetic(int64_t /*rows*/) {}
 
@@ -106,6 +110,7 @@ template <>
 struct Arithmetic<Unit::kAmx> : PairedLayout, AmxRegisters {
   static constexpr std::string_view kName = "amx";
   static constexpr int64_t kStreamedRows = 0;
+  static constexpr int64_t kSliceDepth = 512;
 
   using AmxRegisters::AmxRegisters;
 };
