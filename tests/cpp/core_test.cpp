@@ -99,6 +99,18 @@ TEST(ThreadPool, RunsEachTaskOnceForCompetingCallers) {
   caller();
 }
 
+TEST(ThreadPool, TakesOverTheShareOfAThreadThatIsHeldUp) {
+  if (thread_count() == 1) GTEST_SKIP() << "one thread";
+  constexpr int kTasks = 64;
+  std::atomic<int> started = 0;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  parallel_for(kTasks, [&](int64_t /*task*/, int /*thread*/) {
+    if (started++ > 0) return;
+    while (started < kTasks && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+    EXPECT_EQ(started, kTasks);
+  });
+}
+
 TEST(ThreadPool, PassesOnAnExceptionAndCarriesOn) {
   const auto failing = [] { parallel_for(50, [](int64_t task, int) { require(task != 31, "task {}", task); }); };
   EXPECT_EQ(refusal_from(failing), "task 31");

@@ -57,8 +57,8 @@ def test_a_prompt_that_can_never_fit_the_pool_holds_up_nothing(checkpoint):
     assert len(tokens_of(generate(llm, random_prompts(5)))[0]) == 8
 
 
-def peak_megabytes(folder, shape, script):
-    """What `script` prints with `note()`: the most memory that its process has held."""
+def printed_by(folder, shape, script):
+    """The numbers that `script` prints. `note()` prints the most memory that its process has held, in MiB."""
     config = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1, "num_attention_heads": 1}
     (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 16} | shape))
     opening = """
@@ -70,6 +70,21 @@ def prompt(length): return {"prompt_token_ids": random.choices(range(100), k=len
     return list(map(float, subprocess.check_output([sys.executable, "-c", opening + script, folder]).split()))
 
 
+def test_an_idle_engine_uses_no_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENON_NUM_THREADS", "3")
+    script = """
+import time
+llm.generate(prompt(300), use_tqdm=False)
+time.sleep(0.1)
+start = time.process_time()
+time.sleep(0.3)
+print(time.process_time() - start)
+"""
+    shape = {"hidden_size": 128, "head_dim": 64, "vocab_size": 100, "max_position_embeddings": 512}
+    (seconds,) = printed_by(tmp_path, shape, script)
+    assert seconds < 0.01
+
+
 def test_memory_is_flat_over_ten_thousand_requests(tmp_path):
     """Each leaves 17 KiB of keys and values that could be cached, and the pool has room for them all."""
     script = """
@@ -79,7 +94,7 @@ for _ in range(20):
     note()
 """
     shape = {"hidden_size": 16, "head_dim": 64, "vocab_size": 100, "max_position_embeddings": 2048}
-    peaks = peak_megabytes(tmp_path, shape, script)
+    peaks = printed_by(tmp_path, shape, script)
     assert peaks[-1] - peaks[3] < 3
 
 
@@ -92,5 +107,5 @@ assert len(result.prompt_logprobs) == 32768
 note()
 """
     shape = {"hidden_size": 16, "vocab_size": 8192, "max_position_embeddings": 32769}
-    before, after = peak_megabytes(tmp_path, shape, script)
+    before, after = printed_by(tmp_path, shape, script)
     assert after - before < 64
