@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Tenon VERSION 0.1.0 LANGUAGES CXX)
 
 set(TENON_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO for when nvcc is found")
+set(TENON_MPI AUTO CACHE STRING "Build the module for tensor parallelism: ON, OFF, or AUTO for when Open MPI is found")
 set(TENON_OPS "" CACHE STRING "An ops.json that trims the build and is its default selection")
 option(TENON_PYTHON "Build the Python extension" OFF)
 option(TENON_TESTS "Build the C++ tests and benchmarks" OFF)

@@ -24,7 +24,7 @@ function(tenon_add_metax_module)
   target_compile_definitions(tenon_metax PRIVATE TENON_METAX)
   target_include_directories(tenon_metax SYSTEM PRIVATE ${MACA_PATH}/include)
   target_link_directories(tenon_metax PRIVATE ${MACA_PATH}/lib)
-  target_link_libraries(tenon_metax PRIVATE mcruntime mcblas)
+  target_link_libraries(tenon_metax PRIVATE mcruntime mcblas ${CMAKE_DL_LIBS})
   set_property(TARGET tenon_metax APPEND PROPERTY INSTALL_RPATH ${MACA_PATH}/lib)
   configure_file(${PROJECT_SOURCE_DIR}/src/providers/cuda/metax.ops.json ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/metax.ops.json
     COPYONLY)

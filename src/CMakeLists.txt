@@ -23,10 +23,10 @@ file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS providers/cuda/*.cpp providers/c
 tenon_trim_sources(gpu_sources cuda)
 if(TENON_HAS_CUDA)
   tenon_add_module(cuda ${gpu_sources})
-  target_link_libraries(tenon_cuda PRIVATE CUDA::cudart_static CUDA::cublas CUDA::cublasLt)
-  # Beside a wheel, NVIDIA's own Python packages can supply cuBLAS.
+  target_link_libraries(tenon_cuda PRIVATE CUDA::cudart_static CUDA::cublas CUDA::cublasLt ${CMAKE_DL_LIBS})
+  # Beside a wheel, NVIDIA's own Python packages can supply cuBLAS and NCCL.
   set_property(TARGET tenon_cuda APPEND PROPERTY INSTALL_RPATH
-    ${CUDAToolkit_LIBRARY_DIR} $ORIGIN/../../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib)
+    $ORIGIN/../../nvidia/nccl/lib ${CUDAToolkit_LIBRARY_DIR} $ORIGIN/../../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib)
 endif()
 
 if(TENON_HAS_METAX)
@@ -45,6 +45,12 @@ if(TENON_HAS_CUDNN AND keeps_cudnn)
   cmake_path(GET TENON_CUDNN_LIBRARY PARENT_PATH cudnn_folder)
   # PyTorch's copy comes first, since a process can hold only one.
   set_property(TARGET tenon_cudnn APPEND PROPERTY INSTALL_RPATH $ORIGIN/../../nvidia/cudnn/lib ${cudnn_folder})
+endif()
+
+if(MPI_CXX_FOUND)
+  tenon_add_module(mpi providers/mpi/module.cpp)
+  target_link_libraries(tenon_mpi PRIVATE MPI::MPI_CXX)
+  set_target_properties(tenon_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 
 # What only the tests and Python's extension link. Its time goes to references and kernels, so it is little optimised.

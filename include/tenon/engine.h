@@ -30,6 +30,8 @@ struct EngineOptions {
   std::optional<int64_t> block_size;  ///< If unset, the least multiple of 16 that suits the selected providers.
   std::optional<int64_t> num_kv_blocks;
   double gpu_memory_utilization = 0.9;
+  /// Above 1, the program must run under `mpirun` with this many ranks, and call `follow` first.
+  int tensor_parallel_size = 1;
   std::filesystem::path ops;  ///< An ops.json.
   std::string ops_json;       ///< The text of one, in place of a file.
   std::filesystem::path trace;
@@ -105,7 +107,11 @@ struct EngineStats {
   int64_t num_preemptions = 0;
 };
 
-/// Runs one model on one device, from token ids to token ids. One thread at a time may call `step`. Any thread may call
+/// With tensor parallelism, every rank calls this, with the same options. On rank 0 it returns false at once, and that
+/// rank makes the Engine. The others do their share of its work until it is destroyed, and then return true.
+bool follow(const EngineOptions& options);
+
+/// Runs one model, from token ids to token ids. One thread at a time may call `step`. Any thread may call
 /// the rest meanwhile, and does not wait for the step.
 class Engine {
  public:
@@ -127,7 +133,7 @@ class Engine {
 
   /// Runs one batch. On a GPU it only queues that batch, and gives the tokens of the one before.
   /// The result, which may be empty, is valid until the next step.
-  /// If it throws, every request is kept, and a later step computes it again.
+  /// If it throws, every request is kept, and a later step computes it again. With several ranks, no later step runs.
   std::span<const TokenOutput> step();
 
   /// What "auto" came to.

@@ -51,6 +51,8 @@ class Operators {
 
   // PyTorch's and ONNX's.
   void add(T out, T input, T other, double alpha = 1);
+  void all_gather(T output_tensor, T input_tensor);
+  void all_reduce(T tensor);
   void argmax(T out, T input, std::optional<int64_t> dim = {}, bool keepdim = false);
   void copy_(T self, T src);  // NOLINT(readability-identifier-naming)
   void embedding(T out, T input, T weight, std::optional<int64_t> padding_idx = {}, std::optional<double> max_norm = {},

@@ -13,10 +13,12 @@
 #include <unordered_map>
 
 #include "bindings.h"
+#include "core/host_limits.h"
 #include "engine/engine_loop.h"
 #include "engine/explanation.h"
 #include "engine/request_checks.h"
-#include "models/config.h"
+#include "engine/team.h"
+#include "models/shard.h"
 
 namespace tenon {
 namespace {
@@ -94,8 +96,15 @@ bool are_token_ids(const nb::list& values) {
 }
 
 void bind_options(const nb::module_& module) {
-  nb::class_<EngineOptions>(module, "EngineOptions")
-      .def(nb::init<>())
+  nb::class_<EngineOptions> options(module, "EngineOptions");
+  // Python would read an empty path as the current folder.
+  for (const auto& [name, member] : {std::pair("ops", &EngineOptions::ops), {"trace", &EngineOptions::trace}}) {
+    using Path = std::optional<std::filesystem::path>;
+    options.def_prop_rw(
+        name, [member](const EngineOptions& self) { return (self.*member).empty() ? Path() : self.*member; },
+        [member](EngineOptions& self, const Path& path) { self.*member = path.value_or(""); });
+  }
+  options.def(nb::init<>())
       .def_rw("model", &EngineOptions::model)
       .def_rw("device", &EngineOptions::device)
       .def_rw("dtype", &EngineOptions::dtype)
@@ -107,9 +116,8 @@ void bind_options(const nb::module_& module) {
       .def_rw("block_size", &EngineOptions::block_size)
       .def_rw("num_kv_blocks", &EngineOptions::num_kv_blocks, nb::arg().none())
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
-      .def_rw("ops", &EngineOptions::ops)
+      .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
       .def_rw("ops_json", &EngineOptions::ops_json)
-      .def_rw("trace", &EngineOptions::trace)
       .def_rw("strict", &EngineOptions::strict)
       .def_rw("deterministic", &EngineOptions::deterministic)
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
@@ -218,8 +226,14 @@ void bind_engine(nb::module_& module) {
   bind_explanation(module);
   bind_loop(module);
   module.def("are_token_ids", &are_token_ids);
-  module.def("check_config", [](const std::filesystem::path& folder, const std::string& hf_overrides) {
-    read_config(folder, hf_overrides);
+  module.def("check_config", [](const std::filesystem::path& folder, const std::string& hf_overrides, int ranks) {
+    std::ignore = Shard(read_config(folder, hf_overrides), {.count = ranks});
+  });
+  module.def("follow", &follow, WithoutGil());
+  module.def("host_threads", [] { return host_threads(); });
+  module.def("launched_rank", [] {
+    const std::optional<Rank> rank = launched_rank();
+    return rank ? std::optional(rank->index) : std::nullopt;
   });
 }
 

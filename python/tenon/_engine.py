@@ -26,16 +26,21 @@ from collections.abc import Sequence
 from functools import partial
 
 from tenon import _native
+from tenon._providers import PluginPath
+from tenon._ranks import Delivery, RemoteLoop
 from tenon._request import Choice, Request, Update
 from tenon._stream import Inbox, Stream, post
 
 # The most by which streamed tokens lag. The end of a request is reported at once.
-_PATIENCE_SECONDS = 0.005
+PATIENCE_SECONDS = 0.005
 
 
 class Engine:
-    def __init__(self, options: _native.EngineOptions) -> None:
-        self._loop = _native.EngineLoop(options)
+    def __init__(self, options: _native.EngineOptions, plugins: Sequence[PluginPath] = ()) -> None:
+        """`plugins` are for ranks that this starts."""
+        self._has_ranks = options.tensor_parallel_size > 1
+        starts_ranks = self._has_ranks and _native.launched_rank() is None
+        self._loop = RemoteLoop(options, plugins) if starts_ranks else _native.EngineLoop(options)
         self.device: str = self._loop.device
         self.dtype: str = self._loop.dtype
         self.max_model_len: int = self._loop.max_model_len
@@ -55,11 +60,17 @@ class Engine:
 
     @property
     def failure(self) -> str | None:
-        return self._dispatcher.failure
+        lost = self._loop.failure if isinstance(self._loop, RemoteLoop) else None
+        return str(lost) if lost else self._dispatcher.failure
+
+    @property
+    def is_broken(self) -> bool:
+        """Several ranks cannot go on after a failure."""
+        return self._has_ranks and self.failure is not None
 
 
 class _Dispatcher:
-    def __init__(self, loop: _native.EngineLoop) -> None:
+    def __init__(self, loop: _native.EngineLoop | RemoteLoop) -> None:
         self.failure: str | None = None
         self._loop = loop
         self._lock = threading.Lock()
@@ -112,11 +123,11 @@ class _Dispatcher:
             self._loop.abort([id_ for id_ in ids if self._choices.pop(id_, None)])
 
     def _dispatch(self) -> None:
-        while delivery := self._loop.collect(_PATIENCE_SECONDS):
+        while delivery := self._loop.collect(PATIENCE_SECONDS):
             self._deliver(delivery)
         self._fail(RuntimeError("the engine has been closed"))
 
-    def _deliver(self, delivery: _native.Delivery) -> None:
+    def _deliver(self, delivery: _native.Delivery | Delivery) -> None:
         with self._lock:  # Waits for a `submit` whose requests have already produced something.
             known = [(progress, self._choices.get(progress.request_id)) for progress in delivery.progress]
         news: list[tuple[Inbox, Update | BaseException]] = []

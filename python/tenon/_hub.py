@@ -51,7 +51,8 @@ def _download(name: str, patterns: list[str], hf_overrides: str, **source: Any) 
         config = Path(huggingface_hub.hf_hub_download(name, "config.json", **source))
     except Exception as error:
         raise _download_error(name, error) from error
-    _native.check_config(config.parent, hf_overrides)  # Refuses a model that cannot run before its weights are fetched.
+    # Refuses a model that cannot run before its weights are fetched.
+    _native.check_config(config.parent, hf_overrides, 1)
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=LateBar, **source))
     except Exception as error:

@@ -17,7 +17,8 @@ from tenon._engine import Engine
 from tenon._frontend import Frontend, Prompt
 from tenon._hub import find_model
 from tenon._outputs import RequestOutput
-from tenon._providers import load_plugins_for_model
+from tenon._providers import PluginPath, load_plugins_for_model
+from tenon._ranks import share_cores
 from tenon._sampling import GenerationDefaults, SamplingParams
 from tenon._tokenizer import Tokenizer
 from tenon._vllm_arguments import check_vllm_arguments
@@ -27,7 +28,7 @@ _Input = TypeVar("_Input")
 
 
 class LLM:
-    """A model on one device. `model` is a Hugging Face folder or hub name; docs/usage.md describes the rest."""
+    """A loaded model. `model` is a Hugging Face folder or hub name; docs/usage.md describes the rest."""
 
     def __init__(
         self,
@@ -60,8 +61,6 @@ class LLM:
         **vllm_arguments: object,
     ) -> None:
         check_vllm_arguments(vllm_arguments)
-        if tensor_parallel_size != 1:
-            raise ValueError(f"tensor_parallel_size={tensor_parallel_size} is not supported: Tenon runs on one device")
         options = assign(
             _native.EngineOptions(),
             device=device,
@@ -72,6 +71,7 @@ class LLM:
             block_size=block_size,
             num_kv_blocks=num_kv_blocks,
             gpu_memory_utilization=gpu_memory_utilization,
+            tensor_parallel_size=tensor_parallel_size,
             load_format=load_format,
             seed=secrets.randbits(64) if seed is None else seed,
             strict=strict,
@@ -82,19 +82,24 @@ class LLM:
             on_warning=logging.getLogger("tenon").warning,
         )
         assign_selection(options, ops)
-        load_plugins_for_model(plugins, ops)
+        plugin_paths = [plugins] if isinstance(plugins, str | os.PathLike) else list(plugins or [])
+        load_plugins_for_model(plugin_paths, ops)
         if trace is not None:
             assign(options, trace=trace or os.curdir)  # An empty name is refused, not taken for no trace.
         find = partial(find_model, download_dir=download_dir, hf_overrides=options.hf_overrides)
         options.model = folder = find(
             model, weights=load_format != "dummy", tokenizer=not skip_tokenizer_init, revision=revision
         )
-        _native.check_config(folder, options.hf_overrides)
+        _native.check_config(folder, options.hf_overrides, options.tensor_parallel_size)
+        if tensor_parallel_size > 1 and _native.launched_rank() is not None:
+            share_cores()
+            if _native.follow(options):
+                raise SystemExit(0)  # The rest of the program is rank 0's.
         text_folder = folder if tokenizer in (None, model) else find(tokenizer, weights=False, tokenizer=True)
         text_codec = None if skip_tokenizer_init else Tokenizer(text_folder)
         self._text_folder = None if skip_tokenizer_init else text_folder
         defaults = GenerationDefaults(folder)
-        self._engine = _load(options)
+        self._engine = _load(options, plugin_paths)
         self._frontend = Frontend(self._engine, text_codec, defaults)
 
     def generate(
@@ -185,7 +190,7 @@ class LLM:
         return results
 
 
-def _load(options: _native.EngineOptions) -> Engine:
+def _load(options: _native.EngineOptions, plugins: Sequence[PluginPath]) -> Engine:
     # A bar only on a terminal, and only once the load has proved slow.
     with tqdm(desc="Loading", unit="B", unit_scale=True, delay=_SECONDS_BEFORE_PROGRESS, disable=None) as bar:
 
@@ -194,4 +199,4 @@ def _load(options: _native.EngineOptions) -> Engine:
             bar.update(loaded_bytes - bar.n)
 
         options.on_load_progress = show
-        return Engine(options)
+        return Engine(options, plugins)

@@ -14,9 +14,10 @@ class EngineOptions:
     block_size: int | None
     num_kv_blocks: int | None
     gpu_memory_utilization: float
-    ops: Path
+    tensor_parallel_size: int
+    ops: Path | None
     ops_json: str
-    trace: Path
+    trace: Path | None
     strict: bool
     deterministic: bool
     enable_prefix_caching: bool
@@ -85,7 +86,10 @@ class EngineLoop:
     def stats(self) -> EngineStats: ...
 
 def are_token_ids(values: list[object]) -> bool: ...
-def check_config(folder: Path, hf_overrides: str) -> None: ...
+def check_config(folder: Path, hf_overrides: str, ranks: int) -> None: ...
+def follow(options: EngineOptions) -> bool: ...
+def host_threads() -> int: ...
+def launched_rank() -> int | None: ...
 
 class ExplainedCall:
     phase: str

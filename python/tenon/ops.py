@@ -37,6 +37,18 @@ def add(
     return made[0] if made else out
 
 
+def all_gather(
+    output_tensor: _Tensor, input_tensor: _Tensor, *, provider: _Provider = None, stream: _Stream = None
+) -> None:
+    """`torch.distributed.all_gather_into_tensor`, stacking. Outside a rank of tensor parallelism, the group has one."""
+    _ops.all_gather((output_tensor, input_tensor), provider, stream)
+
+
+def all_reduce(tensor: _Tensor, *, provider: _Provider = None, stream: _Stream = None) -> None:
+    """`torch.distributed.all_reduce`, summing. Outside a rank of tensor parallelism, the group has one."""
+    _ops.all_reduce((tensor,), provider, stream)
+
+
 def copy_(self: _Tensor, src: _Tensor, *, provider: _Provider = None, stream: _Stream = None) -> _Tensor:
     """`torch.Tensor.copy_`, from integers to integers or from floats to floats."""
     _ops.copy_((self, src), provider, stream)

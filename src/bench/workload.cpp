@@ -121,6 +121,8 @@ void add_rows(Workloads& list, int64_t tokens) {
   const Dims rows = {tokens, kHidden};
   const Dims keys = {tokens, kKvHeads, kHeadDim};
   add(list, name, [=](Operands& o) { return ops::Add{o.normal(rows), o.normal(rows), 1, o.zeros(rows)}; });
+  add(list, name, [=](Operands& o) { return ops::AllGather{o.zeros({1, tokens, kHidden}), o.normal(rows)}; });
+  add(list, name, [=](Operands& o) { return ops::AllReduce{o.normal(rows)}; });
   add(list, name, [=](Operands& o) { return ops::Copy{o.zeros(rows), o.normal(rows)}; });
   add(list, name, [=](Operands& o) { return ops::RmsNorm{o.zeros(rows), o.normal(rows), o.normal({kHidden}), 1e-6}; });
   add(list, name,

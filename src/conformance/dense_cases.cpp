@@ -1,4 +1,6 @@
 #include "conformance/operands.h"
+#include "ops/all_gather.h"
+#include "ops/all_reduce.h"
 #include "ops/copy.h"
 #include "ops/embedding.h"
 #include "ops/fused/add_norm_linear.h"
@@ -79,6 +81,21 @@ void add_other_dtypes(Cases& cases) {
                        return ops::Add{o.filled(o.blank(dtype, {3, 5}), 100), o.filled(o.blank(dtype, {5}), 100), -3,
                                        o.blank(dtype, {3, 5})};
                      }});
+  }
+}
+
+// With one rank, which is all that a sweep has.
+void add_collectives(Cases& cases) {
+  for (const int64_t rows : {0, 3}) {
+    const std::string name = text("{} rows", rows);
+    cases.push_back(
+        {name, [=](Operands& o) { return ops::AllReduce{o.filled(o.dense_blank(o.dtype(), {rows, 77}))}; }, kExact});
+    cases.push_back({name,
+                     [=](Operands& o) {
+                       return ops::AllGather{o.dense_blank(o.dtype(), {1, rows, 77}),
+                                             o.filled(o.dense_blank(o.dtype(), {rows, 77}))};
+                     },
+                     kExact});
   }
 }
 
@@ -298,8 +315,8 @@ void add_rotary(Cases& cases) {
 
 std::vector<Case> dense_cases() {
   Cases cases;
-  for (const auto add : {add_add, add_in_place, add_nans, add_other_dtypes, add_conversions, add_copies, add_linear,
-                         add_rows, add_rotary})
+  for (const auto add : {add_add, add_in_place, add_nans, add_other_dtypes, add_collectives, add_conversions,
+                         add_copies, add_linear, add_rows, add_rotary})
     add(cases);
   return cases;
 }

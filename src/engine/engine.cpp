@@ -7,21 +7,36 @@
 namespace tenon {
 namespace {
 
-Runner& loaded(Runner& runner, const EngineOptions& options) {
-  runner.load(options, warning_handler(options.on_warning));
-  return runner;
+/// This process's part of a model, loaded.
+struct LoadedRunner {
+  explicit LoadedRunner(const EngineOptions& options)
+      : team(options.tensor_parallel_size > 1 ? std::make_unique<Team>(options.tensor_parallel_size) : nullptr),
+        runner(options, warning_handler(options.on_warning)) {
+    runner.load(options, warning_handler(options.on_warning), team.get());
+  }
+
+  std::unique_ptr<Team> team;
+  Runner runner;
+};
+
+bool is_follower(const EngineOptions& options) {
+  return options.tensor_parallel_size > 1 && launched_rank().value_or(Rank()).index > 0;
 }
 
 }  // namespace
 
-class Engine::Impl {
+class Engine::Impl : public LoadedRunner {
  public:
-  explicit Impl(const EngineOptions& options)
-      : runner(options, warning_handler(options.on_warning)), stepper(loaded(runner, options), options.seed) {}
+  explicit Impl(const EngineOptions& options) : LoadedRunner(options), stepper(runner, options.seed) {}
 
-  Runner runner;
   Stepper stepper;
 };
+
+bool follow(const EngineOptions& options) {
+  if (!is_follower(options)) return false;
+  LoadedRunner(options).runner.follow();
+  return true;
+}
 
 std::vector<ExplainedCall> explain(const EngineOptions& options) {
   EngineOptions without_weights = options;
@@ -29,7 +44,11 @@ std::vector<ExplainedCall> explain(const EngineOptions& options) {
   return Runner(without_weights, warning_handler(options.on_warning)).explain();
 }
 
-Engine::Engine(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+Engine::Engine(const EngineOptions& options) {
+  require(!is_follower(options), "only rank 0 makes an Engine; the others must call tenon::follow");
+  impl_ = std::make_unique<Impl>(options);
+}
+
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;

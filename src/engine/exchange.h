@@ -49,4 +49,10 @@ class Exchange {
   Buffer on_host_;
 };
 
+/// The start of an exchange, which a plan reads.
+struct PlanInput {
+  const Exchange* exchange;
+  int64_t bytes;
+};
+
 }  // namespace tenon

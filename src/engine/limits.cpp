@@ -68,7 +68,7 @@ Limits fit_to_memory(Limits limits, const EngineOptions& options, const MemoryNe
   const int64_t least_blocks =
       options.num_kv_blocks.value_or(ceil_div(options.max_model_len.value_or(1), limits.block_size));
   const double least_cache = block * static_cast<double>(least_blocks);
-  const double usable = usable_bytes(options, device);
+  const double usable = usable_bytes(options, device) / needs.num_sharing;
   require(weights + activations + least_cache <= usable,
           "the model does not fit on {}: it needs {} ({} of weights, {} of activations, {} of KV cache), but {} is "
           "available{}",

@@ -19,6 +19,7 @@ struct MemoryNeeds {
   int64_t weight_bytes;
   int64_t activation_bytes;
   int64_t bytes_per_block;
+  int num_sharing = 1;  ///< Ranks that need as much from the same memory.
 };
 
 /// Shrinks the pool to what the memory allows, and max_model_len to the pool unless the user chose it.

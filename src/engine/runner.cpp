@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "models/rope.h"
+#include "ops/all_reduce.h"
 #include "plan/build_selection.h"
 #include "plan/libraries.h"
 #include "plan/modules.h"
@@ -30,11 +31,12 @@ bool needs_awaited_token(const Chunk& chunk) {
 }  // namespace
 
 Runner::Runner(const EngineOptions& options, const Warn& warn, std::optional<bool> looks_ahead)
-    : device_(&open_device(registry_, options.device, warn)),
+    : rank_{options.tensor_parallel_size > 1 ? process_group().rank.index : 0, options.tensor_parallel_size},
+      device_(&open_device(registry_, options.device, warn)),
       stream_(device_->create_stream()),
       copies_(device_->create_stream()),
       selector_(registry_, make_policy(options, registry_, *device_, warn)),
-      opened_(open_model(options.model, options.load_format, options.seed, warn, options.hf_overrides)),
+      opened_(open_model(options.model, options.load_format, options.seed, warn, options.hf_overrides, rank_)),
       dtype_(options.dtype == "auto" ? config().dtype : parse_float_dtype(options.dtype)),
       limits_(requested_limits(options, config(), *device_, selector_.page_multiple())),
       captures_graphs_(!options.enforce_eager),
@@ -49,15 +51,21 @@ std::vector<Runner::Lane> Runner::make_lanes(bool looks_ahead) const {
   std::vector<Lane> lanes;
   while (lanes.size() < (looks_ahead ? 2 : 1)) {
     lanes.push_back({StepInputs(*device_, limits_, limits_.max_model_len),
-                     Sampler(*device_, std::max(limits_.max_num_seqs, kScoredRows)),
+                     Sampler(*device_, std::max(limits_.max_num_seqs, kScoredRows), /*leads=*/rank_.index == 0),
                      async == nullptr ? nullptr : async->create_fence()});
   }
   return lanes;
 }
 
-void Runner::load(const EngineOptions& options, const Warn& warn) {
+void Runner::load(const EngineOptions& options, const Warn& warn, Team* team) {
+  team_ = team;
+  if (team_ != nullptr) join_team(warn);
   limits_ = fit_to_memory(limits_, options, needs_, *device_, warn);
-  if (!options.trace.empty()) trace_ = std::make_unique<Trace>(options.trace);
+  if (team_ != nullptr) {
+    limits_.num_blocks = team_->least(limits_.num_blocks);
+    limits_.max_model_len = team_->least(limits_.max_model_len);
+  }
+  if (!options.trace.empty() && rank_.index == 0) trace_ = std::make_unique<Trace>(options.trace);
   buffers_.push_back(load_weights(weights_, *opened_.source, *stream_, options.on_load_progress));
   opened_.source.reset();
 
@@ -68,11 +76,36 @@ void Runner::load(const EngineOptions& options, const Warn& warn) {
   }
   const std::vector<float> table = rope_table(config(), limits_.max_model_len);
   stream_->upload(cos_sin_cache_.data(), table.data(), cos_sin_cache_.bytes());
+  const std::vector<int32_t> rows = opened_.model->shard().vocabulary_rows();
+  if (!rows.empty()) {
+    vocabulary_rows_.base = buffers_.emplace_back(device_->allocate(vocabulary_rows_.bytes())).data();
+    stream_->upload(vocabulary_rows_.data(), rows.data(), vocabulary_rows_.bytes());
+  }
   stream_->synchronize();
+  if (team_ != nullptr) team_->start();
+}
+
+// Ranks that disagree would hang or give wrong answers. A first sum then has the vendor's library take its memory
+// before the KV cache does.
+void Runner::join_team(const Warn& warn) {
+  Recorder recorder(*device_, selector_);
+  recorder.call(ops::AllReduce{recorder.temporary(dtype_, {config().hidden_size})});
+  const Recorder::Step& sum = recorder.steps().front();
+  team_->require_same(text("{}, {}, all_reduce on {}, {} layers of {}, {} tokens, limits {} {} {} {}, {} lanes",
+                           device_->name(), dtype_, sum.provider->kernel, config().num_layers, config().hidden_size,
+                           config().vocab_size, limits_.max_model_len, limits_.max_num_seqs,
+                           limits_.max_num_batched_tokens, limits_.block_size, lanes_.size()));
+  if (sum.provider->copies_to_host && sum.provider->slot == kNativeSlot && rank_.index == 0) {
+    warn(text("the ranks' sums go through the host, which is slow ({})", sum.reason));
+  }
+  Plan(recorder, *stream_, Plan::Replay::kDirect).run(arena_);
+  stream_->synchronize();
+  needs_.num_sharing = team_->num_sharing(/*is_gpu=*/device_ != &host_device());
 }
 
 Tensor Runner::unplaced_cache(int64_t num_blocks) const {
-  const Dims shape = {config().num_layers, 2, num_blocks, limits_.block_size, config().num_kv_heads, config().head_dim};
+  const int64_t heads = opened_.model->shard().num_kv_heads;
+  const Dims shape = {config().num_layers, 2, num_blocks, limits_.block_size, heads, config().head_dim};
   if (device_ != &host_device()) return unplaced(dtype_, shape);
   // A CPU thread reads one head at a time, and runs of a page's length are what its prefetcher follows.
   return unplaced(dtype_, shape.with(3, shape[4]).with(4, shape[3])).move_axis(3, 4);
@@ -85,7 +118,10 @@ Tensor Runner::unplaced(DType dtype, const Dims& shape) const {
 void Runner::record(Recorder& recorder, const PlanKey& key) const {
   const auto& [inputs, sampler, done] = lanes_[key.lane];
   if (key.layers) {
-    Batch batch = inputs.record(recorder, *key.layers, lanes_[(key.lane + 1) % lanes_.size()].sampler.picked());
+    Tensor picked = lanes_[(key.lane + 1) % lanes_.size()].sampler.picked();
+    if (key.layers->decodes > 0) picked = opened_.model->shard().from_leader(recorder, picked);
+    Batch batch = inputs.record(recorder, *key.layers, picked);
+    batch.vocabulary_rows = vocabulary_rows_;
     batch.cos_sin_cache = cos_sin_cache_;
     batch.kv_cache = kv_cache_;
     opened_.model->forward(recorder, batch, hidden_.narrow(0, 0, key.layers->tokens));
@@ -99,6 +135,7 @@ MemoryNeeds Runner::choose_layouts() {
   const StepShape& largest = lanes_[0].inputs.largest();
   hidden_ = unplaced(dtype_, {largest.tokens, config().hidden_size});
   cos_sin_cache_ = unplaced(DType::kFloat32, {limits_.max_model_len, config().head_dim});
+  vocabulary_rows_ = unplaced(DType::kInt32, {config().vocab_size});
   kv_cache_ = unplaced_cache(1);
 
   Recorder recorder(*device_, selector_);
@@ -145,16 +182,48 @@ std::vector<ExplainedCall> Runner::explain() {
   return calls;
 }
 
-void Runner::run_plan(const std::optional<StepShape>& layers, const std::optional<HeadShape>& head) {
-  const PlanKey key{layers, head, lane_};
+void Runner::run_plan(const PlanKey& key) {
   const auto build = [&] {
     Recorder recorder(*device_, selector_);
     record(recorder, key);
     // Prompts come in too many sizes to repay a capture.
-    const bool captures = captures_graphs_ && (!layers || layers->prompts == 0);
+    const bool captures = captures_graphs_ && (!key.layers || key.layers->prompts == 0);
     return Plan(recorder, *stream_, captures ? Plan::Replay::kGraph : Plan::Replay::kDirect, trace_.get(), observer_);
   };
   plans_.get(key, build).run(arena_);
+}
+
+// What a plan reads on every rank. The settings of sampling stay with the leader.
+std::optional<PlanInput> Runner::input_of(const PlanKey& key) const {
+  if (key.layers) return lanes_[key.lane].inputs.uploaded(*key.layers);
+  if (key.head && key.head->task == kScore) return lanes_[key.lane].sampler.uploaded_targets(*key.head);
+  return {};
+}
+
+void Runner::run_on_all_ranks(const std::optional<StepShape>& layers, const std::optional<HeadShape>& head) {
+  PlanKey key{layers, head, lane_};
+  if (team_ != nullptr) {
+    static_assert(std::is_trivially_copyable_v<PlanKey>);
+    team_->send(&key, sizeof key);
+    if (const std::optional<PlanInput> input = input_of(key)) {
+      team_->send(input->exchange->on_host<std::byte>(), input->bytes);
+    }
+  }
+  run_plan(key);
+}
+
+void Runner::follow() {
+  for (PlanKey key; team_->receive(&key);) {
+    Fence* const done = lanes_[key.lane].done.get();
+    if (const std::optional<PlanInput> input = input_of(key)) {
+      if (done != nullptr) done->wait();
+      team_->receive(input->exchange->on_host<std::byte>());
+      input->exchange->upload(*copies_, input->bytes);
+      copies_->synchronize();
+    }
+    run_plan(key);
+    if (done != nullptr) done->record();
+  }
 }
 
 void Runner::score_prompt(const Chunk& chunk, int64_t first_row) {
@@ -167,7 +236,7 @@ void Runner::score_prompt(const Chunk& chunk, int64_t first_row) {
     const HeadShape shape{.task = kScore, .rows = bucket(rows, 1), .num_logprobs = num_logprobs};
     sampler.upload_targets(shape, first_row + sequence.num_scored - sequence.num_computed,
                            std::span(sequence.tokens).subspan(sequence.num_scored + 1, rows), *stream_);
-    run_plan({}, shape);
+    run_on_all_ranks({}, shape);
     sampler.download(shape, *stream_);
     for (int64_t row = 0; row < rows; ++row) {
       sequence.prompt_logprobs.push_back(sampler.logprobs(shape, row, num_logprobs));
@@ -190,7 +259,7 @@ void Runner::start(const Schedule& schedule) {
     started_.head = sampler.upload_settings(schedule, inputs.head_rows(shape), *copies_);
   }
   copies_->synchronize();
-  run_plan(shape, started_.head);
+  run_on_all_ranks(shape, started_.head);
 }
 
 void Runner::collect(std::vector<TokenOutput>& outputs) {
@@ -218,7 +287,7 @@ void Runner::finish(const Schedule& schedule) {
   if (!started_.head && !picks_.empty()) {
     started_.head = sampler.upload_settings(schedule, inputs.head_rows(started_.layers.value()), *copies_);
     copies_->synchronize();
-    run_plan({}, started_.head);
+    run_on_all_ranks({}, started_.head);
   }
   if (done) done->record();
   finished_ = started_;
@@ -226,6 +295,10 @@ void Runner::finish(const Schedule& schedule) {
 
 void Runner::abandon() {
   finished_.reset();
+  if (team_ != nullptr) {
+    team_->fail();  // The other ranks are somewhere in the step, and a wait for them might never end.
+    return;
+  }
   copies_->synchronize();
   stream_->synchronize();
 }

@@ -5,6 +5,7 @@
 #include "engine/limits.h"
 #include "engine/sampler.h"
 #include "engine/step_inputs.h"
+#include "engine/team.h"
 #include "models/open_model.h"
 #include "plan/plan_cache.h"
 
@@ -19,8 +20,8 @@ class Runner {
   /// behind the host, unless a trace makes every plan wait.
   Runner(const EngineOptions& options, const Warn& warn, std::optional<bool> looks_ahead = {});
 
-  /// Must come before any batch.
-  void load(const EngineOptions& options, const Warn& warn);
+  /// Must come before any batch. Tensor parallelism needs the team, which must have been joined before this was made.
+  void load(const EngineOptions& options, const Warn& warn, Team* team = nullptr);
   std::vector<ExplainedCall> explain();
   /// Must come before any batch too.
   void observe_calls(CallObserver& observer) { observer_ = &observer; }
@@ -40,6 +41,9 @@ class Runner {
   void finish(const Schedule& schedule);
   /// After a failure: forgets what has been queued.
   void abandon();
+
+  /// On any rank but the first: repeats the leader's plans until it leaves.
+  void follow();
 
  private:
   /// The inputs and results of one batch. With two, the host fills and reads one while the device works on the other.
@@ -69,9 +73,14 @@ class Runner {
   Tensor unplaced_cache(int64_t num_blocks) const;
   void record(Recorder& recorder, const PlanKey& key) const;
   MemoryNeeds choose_layouts();
-  void run_plan(const std::optional<StepShape>& layers, const std::optional<HeadShape>& head);
+  void join_team(const Warn& warn);
+  std::optional<PlanInput> input_of(const PlanKey& key) const;
+  void run_plan(const PlanKey& key);
+  void run_on_all_ranks(const std::optional<StepShape>& layers, const std::optional<HeadShape>& head);
   void score_prompt(const Chunk& chunk, int64_t first_row);
 
+  Rank rank_;
+  Team* team_ = nullptr;
   Registry registry_;
   Device* device_;
   std::unique_ptr<Stream> stream_;
@@ -90,6 +99,7 @@ class Runner {
   std::vector<Buffer> buffers_;
   Tensor hidden_;  ///< Carries the layers' result to the head, whose plans are separate.
   Tensor cos_sin_cache_;
+  Tensor vocabulary_rows_;
   Tensor kv_cache_;
   Arena arena_;
   std::unique_ptr<Trace> trace_;

@@ -9,7 +9,8 @@ namespace tenon {
 
 using enum HeadShape::Task;
 
-Sampler::Sampler(Device& device, int64_t max_rows) : inputs_(device, max_rows), exchange_(device, 0) {
+Sampler::Sampler(Device& device, int64_t max_rows, bool leads)
+    : leads_(leads), inputs_(device, max_rows), exchange_(device, 0) {
   const HeadShape largest{kScore, max_rows, kMaxLogprobs};
   exchange_ = Exchange(device, carve(largest).bytes);
   picked_ = carve(largest).tokens;
@@ -39,6 +40,7 @@ void Sampler::record(CallSink& sink, const HeadShape& shape, const Llama& model,
         adapters::SelectLastTokenHidden{selected.unflatten(0, shape.rows), hidden.unflatten(0, 1), input_offsets});
   }
   const Tensor logits = model.logits(sink, selected);
+  if (!leads_) return;
   if (shape.task != kScore) record_pick(sink, shape.pick, logits, t.tokens);
   if (shape.num_logprobs) {
     sink.call(ops::ComputeTopkLogprobs{logits, *shape.num_logprobs, t.tokens, t.top_tokens, t.logprobs, t.ranks});
@@ -74,7 +76,7 @@ void Sampler::upload_targets(const HeadShape& shape, int64_t first_row, std::spa
     exchange_.on_host<int64_t>(t.tokens)[row] = tokens[source];
     exchange_.on_host<int64_t>(t.hidden_rows)[row] = first_row + source;
   }
-  exchange_.upload(stream, t.top_tokens.offset_bytes);
+  exchange_.upload(stream, uploaded_targets(shape).bytes);
 }
 
 void Sampler::download(const HeadShape& shape, Stream& stream) const {

@@ -27,7 +27,8 @@ struct HeadShape {
 /// Records the LM head with what follows it, and carries its results to the host.
 class Sampler {
  public:
-  Sampler(Device& device, int64_t max_rows);
+  /// Unless it `leads`, a plan ends with the logits.
+  Sampler(Device& device, int64_t max_rows, bool leads = true);
 
   /// `input_offsets` is only read for kPickAfterLast.
   void record(CallSink& sink, const HeadShape& shape, const Llama& model, const Tensor& hidden,
@@ -40,6 +41,9 @@ class Sampler {
   }
   /// Before a scoring plan: `tokens[i]` follows row `first_row + i` of the hidden states.
   void upload_targets(const HeadShape& shape, int64_t first_row, std::span<const TokenId> tokens, Stream& stream) const;
+  PlanInput uploaded_targets(const HeadShape& shape) const {
+    return {&exchange_, carve(shape).top_tokens.offset_bytes};
+  }
   /// After a plan. Waits for the stream.
   void download(const HeadShape& shape, Stream& stream) const;
 
@@ -61,6 +65,7 @@ class Sampler {
   Tensors carve(const HeadShape& shape) const;
   void record_pick(CallSink& sink, const PickShape& shape, const Tensor& logits, const Tensor& tokens) const;
 
+  bool leads_;
   SamplingInputs inputs_;
   Exchange exchange_;
   Tensor picked_;

@@ -37,6 +37,7 @@ class StepInputs {
   /// Element i + 1 is the token after the last of chunk i. It is in the same place for every shape.
   Tensor input_offsets(int64_t rows) const;
   void upload(const Schedule& schedule, const StepShape& shape, Stream& stream) const;
+  PlanInput uploaded(const StepShape& shape) const { return {&exchange_, carve(shape).bytes}; }
   /// After `upload`: where in the batch a chunk starts.
   int64_t first_token(const Schedule& schedule, int64_t chunk) const;
 

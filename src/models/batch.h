@@ -19,8 +19,9 @@ struct Batch {
   Tensor block_table;   ///< int32 [S + P, pages]
   int64_t max_seqlen_q = 0;
   int64_t max_seqlen_k = 0;
-  Tensor cos_sin_cache;  ///< float32 [max_model_len, D]
-  Tensor kv_cache;       ///< [layers, 2, blocks, block_size, Hk, D]
+  Tensor cos_sin_cache;    ///< float32 [max_model_len, D]
+  Tensor vocabulary_rows;  ///< int32 [vocab_size], only with several ranks. See Shard.
+  Tensor kv_cache;         ///< [layers, 2, blocks, block_size, Hk, D]
 };
 
 /// The heads of one layer's queries, keys and values, with the weights that normalise the first two, if any.

@@ -141,16 +141,16 @@ void Checkpoint::expect(const std::string& name, const Dims& shape) const {
           stored.shape, shape);
 }
 
-void Checkpoint::read(const std::string& name, int64_t first_row, const Tensor& rows) const {
+void Checkpoint::read(const std::string& name, int64_t first, const Tensor& values) const {
   const Stored& stored = find(name);
-  const int64_t offset = stored.offset + first_row * (stored.bytes / stored.shape[0]);
-  if (stored.type->dtype == rows.dtype) {
-    stored.file->read(rows.data(), offset, rows.bytes());
+  const int64_t offset = stored.offset + first * stored.type->bytes;
+  if (stored.type->dtype == values.dtype) {
+    stored.file->read(values.data(), offset, values.bytes());
     return;
   }
-  std::vector<std::byte> values(rows.numel() * stored.type->bytes);
-  stored.file->read(values.data(), offset, std::ssize(values));
-  stored.type->convert(rows, values.data());
+  std::vector<std::byte> unconverted(values.numel() * stored.type->bytes);
+  stored.file->read(unconverted.data(), offset, std::ssize(unconverted));
+  stored.type->convert(values, unconverted.data());
 }
 
 }  // namespace tenon

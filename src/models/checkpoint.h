@@ -23,7 +23,7 @@ class Checkpoint final : public WeightSource {
   void split(const Weight::Part& whole, const std::vector<Weight::Part>& parts);
 
   void expect(const std::string& name, const Dims& shape) const override;
-  void read(const std::string& name, int64_t first_row, const Tensor& rows) const override;
+  void read(const std::string& name, int64_t first, const Tensor& values) const override;
 
  private:
   struct Stored {

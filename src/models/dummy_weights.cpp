@@ -44,16 +44,15 @@ class DummyWeights final : public WeightSource {
 
   void expect(const std::string& /*name*/, const Dims& /*shape*/) const override {}
 
-  void read(const std::string& name, int64_t first_row, const Tensor& rows) const override {
+  void read(const std::string& name, int64_t first, const Tensor& target) const override {
     uint64_t key = mix(seed_ + 1);
     for (const char character : name) key = mix(key + character);
-    const int64_t count = rows.numel();
-    const int64_t first = first_row * rows.shape.without(0).product();
-    visit_float(rows.dtype, [&]<class T>(T) {
+    const int64_t count = target.numel();
+    visit_float(target.dtype, [&]<class T>(T) {
       static const std::vector<T> norm_values = table<T>(1, 0.1);
       static const std::vector<T> other_values = table<T>(0, 0.02);
       const T* values = (name.ends_with("norm.weight") ? norm_values : other_values).data();
-      T* out = rows.data<T>();
+      T* out = target.data<T>();
       for (int64_t i = 0; i < count; ++i) out[i] = values[mix(key + (first + i) * 0x9E3779B97F4A7C15) % kQuantiles];
     });
   }

@@ -5,7 +5,7 @@
 
 namespace tenon {
 
-WeightTable Experts::weight_table(const ModelConfig& config, const std::string& prefix) {
+WeightTable Experts::weight_table(const ModelConfig& config, const Share& share, const std::string& prefix) {
   const int64_t count = config.num_experts;
   const int64_t hidden = config.hidden_size;
   const int64_t inner = config.expert_size;
@@ -14,9 +14,9 @@ WeightTable Experts::weight_table(const ModelConfig& config, const std::string& 
   Weight downs{&down, {}, Weight::Part{prefix + ".experts.down_proj", {count, hidden, inner}}};
   for (int64_t expert = 0; expert < count; ++expert) {
     const auto name = [&](const char* part) { return text("{}.experts.{}.{}.weight", prefix, expert, part); };
-    gates_and_ups.parts.push_back({name("gate_proj"), {inner, hidden}});
-    gates_and_ups.parts.push_back({name("up_proj"), {inner, hidden}});
-    downs.parts.push_back({name("down_proj"), {hidden, inner}});
+    gates_and_ups.parts.push_back({name("gate_proj"), {inner, hidden}, share});
+    gates_and_ups.parts.push_back({name("up_proj"), {inner, hidden}, share});
+    downs.parts.push_back({name("down_proj"), {hidden, inner}, share, /*share_axis=*/1});
   }
   return {{&router, {{prefix + ".gate.weight", {count, hidden}}}}, gates_and_ups, downs};
 }

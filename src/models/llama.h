@@ -3,7 +3,7 @@
 #include "models/batch.h"
 #include "models/config.h"
 #include "models/experts.h"
-#include "models/weights.h"
+#include "models/shard.h"
 
 namespace tenon {
 
@@ -13,9 +13,11 @@ class Llama {
   static constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
   static constexpr const char* kHeadName = "lm_head.weight";
 
-  explicit Llama(ModelConfig config) : config_(std::move(config)), layers_(config_.num_layers) {}
+  Llama(ModelConfig config, Rank rank)
+      : config_(std::move(config)), shard_(config_, rank), layers_(config_.num_layers) {}
 
   const ModelConfig& config() const { return config_; }
+  const Shard& shard() const { return shard_; }
   /// Points into this object.
   WeightTable weight_table();
 
@@ -45,6 +47,7 @@ class Llama {
   void feed_forward(CallSink& sink, const Layer& layer, const Tensor& hidden, const Tensor& residual) const;
 
   ModelConfig config_;
+  Shard shard_;
   Tensor embedding_;
   std::vector<Layer> layers_;
   Tensor final_norm_;

@@ -43,15 +43,15 @@ void check_against(Checkpoint& checkpoint, Llama& model, const Warn& warn) {
 }  // namespace
 
 OpenModel open_model(const std::filesystem::path& folder, std::string_view load_format, uint64_t seed, const Warn& warn,
-                     const std::string& hf_overrides) {
+                     const std::string& hf_overrides, Rank rank) {
   ModelConfig config = read_config(folder, hf_overrides);
-  if (load_format == "dummy") return {std::make_unique<Llama>(std::move(config)), dummy_weights(seed)};
+  if (load_format == "dummy") return {std::make_unique<Llama>(std::move(config), rank), dummy_weights(seed)};
   require(load_format == "auto" || load_format == "safetensors",
           "load_format must be auto, safetensors or dummy, got '{}'", load_format);
 
   auto checkpoint = std::make_unique<Checkpoint>(folder);
   settle_tying(*checkpoint, config, warn);
-  auto model = std::make_unique<Llama>(std::move(config));
+  auto model = std::make_unique<Llama>(std::move(config), rank);
   check_against(*checkpoint, *model, warn);
   return {std::move(model), std::move(checkpoint)};
 }

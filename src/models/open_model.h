@@ -12,6 +12,6 @@ struct OpenModel {
 
 /// `load_format` is "auto" or "safetensors" for the folder's weights, or "dummy" for seeded ones.
 OpenModel open_model(const std::filesystem::path& folder, std::string_view load_format, uint64_t seed, const Warn& warn,
-                     const std::string& hf_overrides = {});
+                     const std::string& hf_overrides = {}, Rank rank = {});
 
 }  // namespace tenon

@@ -12,9 +12,9 @@ class WeightSource {
   virtual ~WeightSource() = default;
   /// Throws InvalidInput unless the tensor can be read in this shape.
   virtual void expect(const std::string& name, const Dims& shape) const = 0;
-  /// Fills `rows`, contiguous on the host and of any float dtype, from row `first_row` of the tensor on.
+  /// Fills `values`, contiguous on the host and of any float dtype, from element `first` of the tensor on.
   /// Safe to call from several threads.
-  virtual void read(const std::string& name, int64_t first_row, const Tensor& rows) const = 0;
+  virtual void read(const std::string& name, int64_t first, const Tensor& values) const = 0;
 };
 
 /// Seeded values for any name: matrices and biases normal with deviation 0.02, norm weights 1 with deviation 0.1.

@@ -16,26 +16,45 @@ int64_t rows_per_piece(const Tensor& tensor) {
   return round_up(ceil_div(kStagingBytes, row_bytes(tensor)), Packing::kRowMultiple);
 }
 
+/// Fills `rows` with those of what this rank holds of a part, from `first_row` on.
+void read_rows(const Weight::Part& part, const WeightSource& source, int64_t first_row, const Tensor& rows) {
+  const int64_t row_size = part.shape.without(0).product();
+  if (!part.share || (part.held_shape() == part.shape && part.share->length == part.share->padded_length)) {
+    source.read(part.name, first_row * row_size, rows);
+    return;
+  }
+  const auto [start, length, padded_length] = *part.share;
+  if (length < padded_length) std::fill_n(rows.data(), rows.bytes(), std::byte{0});
+  if (part.share_axis == 0) {
+    const int64_t count = std::min(rows.shape[0], length - first_row);
+    if (count > 0) source.read(part.name, (start + first_row) * row_size, rows.narrow(0, 0, count));
+    return;
+  }
+  for (int64_t row = 0; row < rows.shape[0]; ++row) {
+    source.read(part.name, (first_row + row) * row_size + start, rows.row(row).narrow(0, 0, length));
+  }
+}
+
 /// Fills `piece` with the concatenated weight's rows from `first_row` on.
 void read_piece(const Weight& weight, const WeightSource& source, int64_t first_row, const Tensor& piece) {
   const int64_t rows_per_read = ceil_div(kBytesPerRead, row_bytes(piece));
   int64_t part_start = 0;
   for (const Weight::Part& part : weight.parts) {
     const int64_t begin = std::max(part_start, first_row);
-    const int64_t end = std::min(part_start + part.shape[0], first_row + piece.shape[0]);
+    const int64_t end = std::min(part_start + part.held_shape()[0], first_row + piece.shape[0]);
     parallel_for(ceil_div(end - begin, rows_per_read), [&](int64_t task, int /*thread*/) {
       const int64_t row = begin + task * rows_per_read;
-      source.read(part.name, row - part_start, piece.narrow(0, row - first_row, std::min(rows_per_read, end - row)));
+      read_rows(part, source, row - part_start, piece.narrow(0, row - first_row, std::min(rows_per_read, end - row)));
     });
-    part_start += part.shape[0];
+    part_start += part.held_shape()[0];
   }
 }
 
 }  // namespace
 
 Dims Weight::shape() const {
-  Dims whole = parts.front().shape.with(0, 0);
-  for (const Part& part : parts) whole[0] += part.shape[0];
+  Dims whole = parts.front().held_shape().with(0, 0);
+  for (const Part& part : parts) whole[0] += part.held_shape()[0];
   return whole;
 }
 

@@ -8,11 +8,22 @@
 
 namespace tenon {
 
+/// The stretch of one axis of a stored tensor that a rank holds, followed by zeros up to `padded_length`.
+struct Share {
+  int64_t start = 0;
+  int64_t length = 0;
+  int64_t padded_length = 0;
+};
+
 /// One row of a model's table of weights: a tensor, and the stored tensors whose rows are concatenated to make it.
 struct Weight {
   struct Part {
     std::string name;
-    Dims shape;
+    Dims shape;                       ///< As stored.
+    std::optional<Share> share = {};  ///< Nothing means all of it.
+    int share_axis = 0;               ///< 0 or 1.
+
+    Dims held_shape() const { return share ? shape.with(share_axis, share->padded_length) : shape; }
   };
 
   Tensor* tensor;

@@ -2,6 +2,8 @@
 
 #include "ops/add.h"
 #include "ops/adjust_logits.h"
+#include "ops/all_gather.h"
+#include "ops/all_reduce.h"
 #include "ops/argmax.h"
 #include "ops/compute_topk_logprobs.h"
 #include "ops/copy.h"
@@ -31,8 +33,8 @@ struct List {
 
 /// The operators that users can call, and choose providers for.
 using Canonical =
-    List<Add, AdjustLogits, Argmax, ComputeTopkLogprobs, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
-         FusedAddRmsNorm, FusedExperts, Gemm, IndexSelect, Linear, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding,
-         SampleTokens, SiluAndMul, TopKTopPQuantile, TopKTopPSamplingFromLogits, TopkSoftmax>;
+    List<Add, AdjustLogits, AllGather, AllReduce, Argmax, ComputeTopkLogprobs, Copy, Embedding, FlashAttnVarlenFunc,
+         FlashAttnWithKvcache, FusedAddRmsNorm, FusedExperts, Gemm, IndexSelect, Linear, ReshapeAndCacheFlash, RmsNorm,
+         RotaryEmbedding, SampleTokens, SiluAndMul, TopKTopPQuantile, TopKTopPSamplingFromLogits, TopkSoftmax>;
 
 }  // namespace tenon::ops

@@ -66,6 +66,10 @@ Operators::~Operators() = default;
 
 void Operators::add(T out, T input, T other, double alpha) { impl_->run<ops::Add>(input, other, alpha, out); }
 
+void Operators::all_gather(T output_tensor, T input_tensor) { impl_->run<ops::AllGather>(output_tensor, input_tensor); }
+
+void Operators::all_reduce(T tensor) { impl_->run<ops::AllReduce>(tensor); }
+
 void Operators::argmax(T out, T input, std::optional<int64_t> dim, bool keepdim) {
   impl_->run<ops::Argmax>(input, dim, keepdim, out);
 }

@@ -37,8 +37,10 @@ std::vector<int64_t> Plan::upload_constants(const Recorder& recording) {
   }
   if (!image.empty()) {
     constants_ = recording.device().allocate(std::ssize(image));
-    stream_->upload(constants_.data(), image.data(), constants_.bytes());
-    stream_->synchronize();
+    // The plan's own stream may be busy with an earlier step.
+    const std::unique_ptr<Stream> aside = recording.device().create_stream();
+    aside->upload(constants_.data(), image.data(), constants_.bytes());
+    aside->synchronize();
   }
   return offsets;
 }

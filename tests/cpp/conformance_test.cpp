@@ -20,7 +20,9 @@ TEST_P(Conformance, EveryProviderMatchesTheReference) {
     for (const Failure& failure : tally.failures) {
       ADD_FAILURE() << failure.label << " on " << tally.kernel << ": " << failure.fault;
     }
-    EXPECT_TRUE(only != nullptr || tally.passed > 0) << "no case reaches " << tally.op << " on " << tally.kernel;
+    const bool lacks_library = tally.first_refusal.starts_with("cannot be loaded");  // One GPU needs no NCCL.
+    EXPECT_TRUE(only != nullptr || lacks_library || tally.passed > 0)
+        << "no case reaches " << tally.op << " on " << tally.kernel;
     passed += tally.passed;
   }
   EXPECT_GT(passed, 0);

@@ -72,7 +72,7 @@ TEST_F(CanonicalCalls, SendOneRowOfEachSequenceToTheHead) {
 std::vector<double> dummy_values(const std::string& name, uint64_t seed, int64_t first_row, int64_t rows) {
   std::vector<float> values(rows * 100);
   const Tensor tensor = Tensor::contiguous(host_device(), values.data(), DType::kFloat32, {rows, 100});
-  dummy_weights(seed)->read(name, first_row, tensor);
+  dummy_weights(seed)->read(name, first_row * 100, tensor);
   return get_all(tensor);
 }
 

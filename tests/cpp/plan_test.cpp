@@ -2,6 +2,8 @@
 
 #include "core/packing.h"
 #include "ops/adapters/select_last_token_hidden.h"
+#include "ops/all_gather.h"
+#include "ops/all_reduce.h"
 #include "ops/embedding.h"
 #include "ops/linear.h"
 #include "plan/plan_cache.h"
@@ -42,6 +44,30 @@ TEST(Layout, ReusesMemoryAlongAChain) {
 }
 
 using Plans = DeviceTest;
+
+TEST_P(Plans, ReplayTheCollectivesOfOneRankInOneGraph) {
+  const Tensor counter = upload(kFloat32, {2}, {0, 10});
+  const Tensor gathered = upload(kFloat32, {1, 2}, Values(2));
+  Selector selector(registry, {});
+  Recorder recorder(*device, selector);
+  recorder.call(ops::Add{counter, upload(kFloat32, {1}, {1}), 1, counter});
+  recorder.call(ops::AllReduce{counter});
+  recorder.call(ops::AllGather{gathered, counter});
+  for (const Recorder::Step& step : recorder.steps()) {
+    if (step.reason.find("cannot be loaded") != std::string::npos) GTEST_SKIP() << step.reason;
+    if (GetParam() == "cuda" && step.call.name() != "add") {
+      EXPECT_EQ(step.provider->kernel, "nccl") << step.reason;
+      EXPECT_TRUE(step.provider->capturable);
+    }
+  }
+
+  Arena arena(*device, *stream);
+  Plan plan(recorder, *stream, Plan::Replay::kGraph);
+  for (const double runs : {1, 2, 3}) {
+    plan.run(arena);
+    EXPECT_EQ(download(gathered), (Values{runs, 10 + runs}));
+  }
+}
 
 TEST_P(Plans, SelectLastTokenHiddenIsAddThenIndexSelectAndReadsNewOffsets) {
   const Tensor hidden = upload(kFloat32, {1, 5, 2}, {0, 1, 10, 11, 20, 21, 30, 31, 40, 41});

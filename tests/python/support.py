@@ -62,7 +62,7 @@ def seeded_model(config, deviation):
     return model
 
 
-def save_checkpoint(folder, family):
+def save_checkpoint(folder, family, **changes):
     config_class, settings = FAMILIES[family]
     common = {
         "vocab_size": VOCAB_SIZE,
@@ -75,7 +75,7 @@ def save_checkpoint(folder, family):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    model = seeded_model(config_class(**common | settings), deviation=0.08)
+    model = seeded_model(config_class(**common | settings | changes), deviation=0.08)
     model.save_pretrained(folder, max_shard_size="1MB" if family == "qwen2" else "1GB")
     save_tokenizer(folder)
     return folder

@@ -87,7 +87,7 @@ def test_every_infinilm_flag_for_what_tenon_has_is_accepted(checkpoint):
         ("--draft-model=small", ["--draft-model", "speculative"]),
         ("--use-mla", ["--use-mla"]),
         ("--kv-cache-dtype int8", ["--kv-cache-dtype"]),
-        ("--tp 2", ["tensor_parallel_size=2"]),
+        ("--tp 3", ["tensor_parallel_size=3", "4 attention heads", "1, 2, 4"]),
         ("--top-p 1.5", ["top_p", "1.5"]),
         ("--promt Hi", ["--promt", "--prompt"]),
         ("--device=cuda", ["cuda", "no NVIDIA GPU"]),

@@ -41,7 +41,7 @@ def is_allowed(file, header):
 
 def test_includes_point_down():
     found = list(includes())
-    assert (Path("models/llama.cpp"), Path("ops/embedding.h")) in found
+    assert (Path("models/shard.cpp"), Path("ops/embedding.h")) in found
     assert not is_allowed(Path("ops/add.h"), Path("plan/plan.h"))
     assert [pair for pair in found if not is_allowed(*pair)] == []
 

@@ -21,6 +21,16 @@ def test_add(rand, provider):
     assert counts.tolist() == [1, 7]
 
 
+def test_the_collectives_of_a_lone_process(rand, provider):
+    x, stack = rand(3, 5), rand(2, 3, 5)
+    summed = x.clone()
+    ops.all_reduce(summed, provider=provider)
+    ops.all_gather(stack[:1], x, provider=provider)
+    assert torch.equal(torch.stack([summed, stack[0]]), torch.stack([x, x]))
+    with pytest.raises(ValueError, match="room for 2 ranks, but there are 1"):
+        ops.all_gather(stack, x, provider=provider)
+
+
 def test_copies(rand, provider):
     x, index = rand(7, 5, 4).transpose(0, 2), torch.tensor([3, 0, 3])
     for dim in (0, 1, -1):

@@ -62,6 +62,7 @@ def generate(
         engine.load_format = "dummy"
     if input_file is not None and (prompt is not None or batch_size > 1):
         raise ValueError("--input takes the place of --prompt and --batch-size")
+    engine.follow(model)
     lines = None if input_file is None else read_lines(input_file)
     if prompt == "-":
         prompt = sys.stdin.read() if sys.stdin else ""

@@ -52,6 +52,9 @@ def explain(
     selection: SelectionFile = None,
     plugins: Plugins = None,
     block_size: Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")] = None,
+    tensor_parallel_size: Annotated[
+        int, typer.Option("--tensor-parallel-size", "--tp", help="Show one of this many ranks.")
+    ] = 1,
     strict: Annotated[bool, typer.Option("--strict", help="Refuse to fall back to the reference.")] = False,
     deterministic: Annotated[bool, typer.Option("--deterministic", help="Use only batch-invariant kernels.")] = False,
     as_json: AsJson = False,
@@ -62,6 +65,7 @@ def explain(
         device=device,
         dtype=dtype,
         block_size=block_size,
+        tensor_parallel_size=tensor_parallel_size,
         strict=strict,
         deterministic=deterministic,
     )

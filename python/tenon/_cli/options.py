@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from tenon import _native
 from tenon._files import parse_json
 from tenon._llm import LLM
 from tenon._sampling import SamplingParams
@@ -75,7 +76,9 @@ class EngineFlags:
             " /--no-enable-prefix-caching",
         ),
     ] = True
-    tensor_parallel_size: Annotated[int, _engine("Must be 1.", "--tensor-parallel-size", "--tp")] = 1
+    tensor_parallel_size: Annotated[
+        int, _engine("Devices that share the model, each with a process.", "--tensor-parallel-size", "--tp")
+    ] = 1
     skip_tokenizer_init: Annotated[bool, _engine("Take and give token ids only.", "--skip-tokenizer-init")] = False
     load_format: Annotated[str, _engine("auto, or dummy for seeded random weights.")] = "auto"
     seed: Annotated[int, _engine("Seeds sampling and dummy weights.")] = 0
@@ -92,6 +95,11 @@ class EngineFlags:
     trust_remote_code: Annotated[
         bool, _engine("Changes nothing: Tenon never runs a checkpoint's code.", "--trust-remote-code")
     ] = False
+
+    def follow(self, model: str) -> None:
+        """Under mpirun, only rank 0 returns from this, and so reads input or takes a port."""
+        if self.tensor_parallel_size > 1 and _native.launched_rank():
+            self.load(model)
 
     def load(self, model: str) -> LLM:
         overrides = None if self.hf_overrides is None else parse_json(self.hf_overrides, "--hf-overrides")

@@ -2,6 +2,9 @@
 
 import logging
 import os
+import signal
+import threading
+import time
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,9 +13,11 @@ import typer
 from tenon._chat_template import ChatTemplate
 from tenon._cli.options import EngineFlags, LogLevel, with_flag_groups
 from tenon._cli.terminal import log_to_stderr
+from tenon._engine import Engine
 from tenon._files import read_text
 
 _KEY_VARIABLES = ("TENON_API_KEY", "VLLM_API_KEY")
+_WATCH_SECONDS = 0.5
 _log = logging.getLogger("tenon")
 
 
@@ -53,6 +58,7 @@ def serve(
     source = model or model_argument
     if source is None or model_argument not in (None, source):
         raise ValueError("name one model, as in 'tenon serve MODEL' or 'tenon serve --model MODEL'")
+    engine.follow(source)
     keys = _api_keys(api_key)
     template = None if chat_template is None else read_text(chat_template)
     if template is not None:
@@ -72,7 +78,17 @@ def serve(
     app = build_app(served, api_keys=keys, max_pending=max_pending)
     listener.open()
     _log.info("Serving %s (%s, %s) at %s", served.names[0], served.engine.device, served.engine.dtype, listener.url)
+    if engine.tensor_parallel_size > 1:
+        threading.Thread(target=_stop_when_broken, args=(served.engine,), daemon=True).start()
     listener.serve(app, shutdown_seconds=shutdown_timeout)
+    if served.engine.is_broken:
+        raise RuntimeError(served.engine.failure)
+
+
+def _stop_when_broken(engine: Engine) -> None:
+    while not engine.is_broken:
+        time.sleep(_WATCH_SECONDS)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _api_keys(given: list[str] | None) -> list[str]:

@@ -8,6 +8,7 @@ constexpr std::string_view kDevice = "cpu";
 
 // Each adds the kernels of one file, built for the best instruction set that the machine and TENON_KERNELS allow.
 void add_attention(Registry& registry);
+void add_collectives(Registry& registry);
 void add_copy(Registry& registry);
 void add_elementwise(Registry& registry);
 void add_fused_experts(Registry& registry);

@@ -8,6 +8,7 @@ namespace tenon::cuda {
 // Each adds the kernels of one file.
 void add_attention_simt(Registry& registry);
 void add_blas_classic(Registry& registry);
+void add_collectives(Registry& registry);
 void add_copy(Registry& registry);
 void add_elementwise(Registry& registry);
 void add_fused_experts(Registry& registry);

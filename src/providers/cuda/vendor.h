@@ -25,6 +25,8 @@
 namespace tenon::cuda {
 
 constexpr std::string_view kDevice = "metax";
+constexpr std::string_view kCollectivesName = "mccl";
+constexpr const char* kCollectivesLibrary = "libmccl.so";
 constexpr bool kIsNvidia = false;
 constexpr int kWarpSize = 64;
 constexpr uint64_t kAllLanes = UINT64_MAX;
@@ -64,6 +66,8 @@ mcError_t start_kernel(Function* kernel, dim3 blocks, dim3 threads, void** argum
 namespace tenon::cuda {
 
 constexpr std::string_view kDevice = "cuda";
+constexpr std::string_view kCollectivesName = "nccl";
+constexpr const char* kCollectivesLibrary = "libnccl.so.2";
 constexpr bool kIsNvidia = true;
 constexpr int kWarpSize = 32;
 constexpr uint32_t kAllLanes = UINT32_MAX;

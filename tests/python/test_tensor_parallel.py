@@ -1,0 +1,247 @@
+"""Several ranks give Transformers' answers, and end together."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from serving import Server, wait_until
+from support import (
+    assert_right_in_float32,
+    assert_right_in_half,
+    generate,
+    judge_greedy,
+    open_judge,
+    open_llm,
+    random_prompts,
+    run_tenon,
+    save_checkpoint,
+    tokens_of,
+)
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
+PROMPT = [5, 299, 150, 7]
+FLAGS = ["--device=cpu", "--tp=2", "--skip-tokenizer-init", "--max-model-len=64"]
+GENERATE = [sys.executable, "-m", "tenon", "generate", *FLAGS, "--prompt=5 299 150 7", "--max-tokens=8", "--json"]
+
+
+def ranks_under(process):
+    """The ids of the processes that mpirun started for this one, by rank."""
+    ranks = {}
+    for mpirun in children_of(process):
+        for child in children_of(mpirun):
+            if rank := re.search(rb"OMPI_COMM_WORLD_RANK=(\d+)", Path(f"/proc/{child}/environ").read_bytes()):
+                ranks[int(rank[1])] = child
+    return [ranks[rank] for rank in sorted(ranks)]
+
+
+def children_of(process):
+    return [int(entry.name) for entry in Path("/proc").glob("[0-9]*") if status(entry.name).get("PPid") == str(process)]
+
+
+def status(process):
+    try:
+        return dict(re.findall(r"(\w+):\s*(\S+)", Path(f"/proc/{process}/status").read_text()))
+    except OSError:
+        return {}
+
+
+def have_ended(processes):
+    return all(status(process).get("State", "Z") == "Z" for process in processes)
+
+
+@pytest.fixture
+def open_ranks(monkeypatch):
+    """On a GPU, all ranks share the first."""
+    llms = []
+
+    def open_one(model, device="cpu", size=2, **options):
+        if device == "cuda":
+            first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join([first] * size))
+        llms.append(open_llm(model, device, tensor_parallel_size=size, strict=device == "cpu", **options))
+        return llms[-1]
+
+    yield open_one
+    for llm in llms:
+        llm._engine.close()
+    assert ranks_under(os.getpid()) == []
+
+
+# Neither the vocabulary nor the widths divide, four ranks outnumber the KV heads, and the last of them has no part of
+# any expert. The first model has every bias and a head of its own.
+UNEVEN = {"vocab_size": 1031, "intermediate_size": 603, "num_attention_heads": 4, "num_hidden_layers": 2}
+SHAPES = {"llama": UNEVEN, "qwen3_moe": UNEVEN | {"moe_intermediate_size": 9, "tie_word_embeddings": True}}
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("family", SHAPES)
+def test_ranks_give_the_tokens_and_logprobs_of_transformers(open_ranks, tmp_path, device, family, size):
+    save_checkpoint(tmp_path, family, **SHAPES[family])
+    llm = open_ranks(tmp_path, device, size, max_num_batched_tokens=24, num_kv_blocks=7, max_model_len=100)
+    prompts = [*random_prompts(40, 1, 17, vocab_size=1031), {"prompt_token_ids": [0, 1030, 515, 516, 527, 528]}]
+    results = generate(llm, prompts, 20, logprobs=2)
+    judge = open_judge(tmp_path)
+    judge.set_experts_implementation("eager")  # The default takes no odd width.
+    assert_right_in_float32(judge, results)
+    assert llm._engine.stats().num_preemptions > 0
+
+    settings = {"temperature": 0.8, "top_k": 30, "seed": 3, "repetition_penalty": 1.3, "prompt_logprobs": None}
+    alone = open_llm(tmp_path, device)
+    assert tokens_of(generate(llm, prompts, **settings)) == tokens_of(generate(alone, prompts, **settings))
+    with pytest.raises(ValueError, match="token id 1031, outside the vocabulary"):
+        generate(llm, {"prompt_token_ids": [1031]})
+
+
+def test_bfloat16_ranks_err_no_more_than_transformers_and_trace_their_collectives(
+    open_ranks, checkpoint, device, tmp_path
+):
+    llm = open_ranks(checkpoint, device, dtype="bfloat16", trace=tmp_path / "trace.json")
+    assert_right_in_half(checkpoint, device, "bfloat16", generate(llm, random_prompts(*range(100, 120)), 3))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    traced = {(event["name"], event["cat"], event["args"]["kernel"]) for event in events[1:]}
+    assert {(op, phase, "mpi") for op in ("all_reduce", "all_gather") for phase in ("prefill", "decode")} <= traced
+
+
+def test_explain_shows_the_collectives_and_needs_no_other_rank(checkpoint, device):
+    calls = json.loads(run_tenon("explain", "--model", checkpoint, "--device", device, "--tp=4", "--json").stdout)
+    sums = [call for call in calls if call["op"] == "all_reduce" and call["phase"] == "decode"]
+    assert [call["layer"] for call in sums] == [None, 0, 0, 1, 1, 2, 2]
+    assert {call["kernel"] for call in calls if call["op"].startswith("all_")} == {"mpi" if device == "cpu" else "nccl"}
+
+
+def test_what_cannot_be_split_or_started_is_refused(checkpoints, monkeypatch):
+    with pytest.raises(ValueError, match=r"size=3 cannot split .* 6 attention heads and 2 KV heads.*: 1, 2, 6$"):
+        open_llm(checkpoints("llama"), tensor_parallel_size=3)
+    with pytest.raises(ValueError, match=r"rank \d: block_size must be a multiple of 16"):
+        open_llm(checkpoints("llama"), tensor_parallel_size=2, block_size=5)
+    assert ranks_under(os.getpid()) == []
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ValueError, match="needs Open MPI"):
+        open_llm(checkpoints("llama"), tensor_parallel_size=2)
+
+
+def test_each_of_two_ranks_reads_and_holds_little_more_than_half(open_ranks, tmp_path):
+    """The embeddings are a third of the weights. Memory is counted above that of ranks with next to no model."""
+
+    def usage(name, **shape):
+        open_ranks(save_checkpoint(tmp_path / name, "llama3", **shape), num_kv_blocks=1, max_model_len=16)
+        ranks = [rank for mpirun in children_of(os.getpid()) for rank in children_of(mpirun) if rank not in seen]
+        seen.extend(ranks)
+        read = [int(re.search(r"rchar: (\d+)", Path(f"/proc/{rank}/io").read_text())[1]) for rank in ranks]
+        return read, [int(status(rank)["RssAnon"]) * 1024 for rank in ranks]
+
+    seen = []
+    bare = usage("bare", hidden_size=16, intermediate_size=16)
+    loaded = usage("large", hidden_size=512, intermediate_size=4096, vocab_size=20_000)
+    weights = (tmp_path / "large/model.safetensors").stat().st_size
+    shares = [
+        (after - before) / weights
+        for pair in zip(bare, loaded, strict=True)
+        for before, after in zip(*pair, strict=True)
+    ]
+    assert len(shares) == 4
+    assert all(0.45 < share <= 0.6 for share in shares), shares
+
+
+def test_a_rank_that_dies_fails_the_call_and_leaves_no_other(open_ranks, checkpoint):
+    llm = open_ranks(checkpoint, hf_overrides={"max_position_embeddings": 100_000}, max_model_len=None)
+    ranks = ranks_under(os.getpid())
+    threading.Timer(0.2, os.kill, [ranks[1], signal.SIGKILL]).start()
+    start = time.monotonic()
+    with pytest.raises(RuntimeError, match="rank 1 of 2 died"):
+        generate(llm, "a", None)
+    assert time.monotonic() - start < 30
+    assert have_ended(ranks)
+    with pytest.raises(RuntimeError, match="rank 1 of 2 died"):
+        generate(llm, "a")
+
+
+def test_a_step_that_fails_on_one_rank_names_it_and_ends_them_all(open_ranks, checkpoint, tmp_path):
+    (tmp_path / "plugin.py").write_text("""
+import os, tenon
+
+@tenon.provider("all_reduce", name="unplugged", device="cpu")
+def unplugged(tensor):
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "1" and len(tensor.shape) == 2:
+        raise OSError("the card fell out")
+    tenon.ops.all_reduce(tensor, provider="reference")
+""")
+    llm = open_ranks(
+        checkpoint, plugins=[tmp_path / "plugin.py"], ops={"all_reduce": {"implementations": ["unplugged"]}}
+    )
+    with pytest.raises(RuntimeError, match=r"rank 1: all_reduce.*the card fell out"):
+        generate(llm, "a")
+    wait_until(lambda: ranks_under(os.getpid()) == [], 30)
+
+
+@pytest.mark.parametrize("victim", ["rank", "server"])
+def test_a_server_and_its_ranks_end_together(checkpoint, victim):
+    with Server(checkpoint, *FLAGS) as server:
+        status_code, reply = server.request(
+            "/v1/completions", {"model": str(checkpoint), "prompt": PROMPT, "max_tokens": 3, "ignore_eos": True}
+        )
+        assert (status_code, reply["usage"]["completion_tokens"]) == (200, 3)
+        ranks = ranks_under(server.process.pid)
+        everyone = [*children_of(server.process.pid), *ranks]
+        os.kill(ranks[0] if victim == "rank" else server.process.pid, signal.SIGKILL)
+        assert server.process.wait(30) != 0
+        assert victim == "server" or "tenon: error: rank 0 of 2 died" in server.log()
+        wait_until(lambda: have_ended(everyone), 30)
+
+
+def test_under_mpirun_ranks_in_separate_network_namespaces_answer_once(checkpoint, tmp_path):
+    """Two machines, as MPI sees it: each has its own name and network, and a virtual cable joins them."""
+    isolated = ["unshare", "--map-root-user", "--net", "--mount"]
+    probe = subprocess.run([*isolated, "ip", "link", "add", "near", "type", "veth"], check=False, capture_output=True)
+    if probe.returncode != 0:
+        pytest.skip(f"network namespaces cannot be made here: {probe.stderr}")
+    agent = tmp_path / "agent"  # In place of ssh.
+    agent.write_text("""#!/bin/sh
+shift
+exec ip netns exec far unshare --uts sh -c "hostname far; $*"
+""")
+    agent.chmod(0o755)
+    script = """
+mount -t tmpfs none /run
+ip netns add far
+ip link add near type veth peer name end netns far
+ip address add 192.0.2.1/24 dev near
+ip -n far address add 192.0.2.2/24 dev end
+for link in lo near; do ip link set $link up; done
+for link in lo end; do ip -n far link set $link up; done
+"$@"
+ip -n far -json -statistics link show end
+"""
+    places = ["--host", "localhost,192.0.2.2", "--mca", "plm_rsh_agent", agent, "--mca", "btl", "self,tcp"]
+    command = [*isolated, "sh", "-ec", script, "sh", *MPIRUN, *places, *GENERATE, "--ignore-eos", "--model", checkpoint]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
+    assert done.returncode == 0, done.stderr
+    answer, (cable,) = map(json.loads, done.stdout.splitlines())
+    assert answer["token_ids"] == judge_greedy(open_judge(checkpoint), PROMPT, 8)
+    hidden_bytes = 192 * 4
+    assert cable["stats64"]["tx"]["bytes"] > (len(PROMPT) + 7) * 7 * hidden_bytes
+
+
+def test_under_mpirun_a_rank_that_dies_ends_the_rest(checkpoint):
+    command = [*MPIRUN, sys.executable, "-m", "tenon", "serve", checkpoint, *FLAGS, "--port=0"]
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as mpirun:
+        try:
+            assert any("Serving" in line for line in mpirun.stdout)
+            ranks = children_of(mpirun.pid)
+            os.kill(max(ranks), signal.SIGKILL)
+            assert mpirun.wait(30) != 0
+        finally:
+            mpirun.terminate()
+        assert re.search(r"rank \d .* exited on signal 9", mpirun.stdout.read())
+    assert len(ranks) == 2
+    wait_until(lambda: have_ended(ranks), 30)
