@@ -13,6 +13,7 @@ struct Add {
   Tensor out;
 
   static constexpr std::string_view kName = "add";
+  static constexpr std::string_view kInPlaceInputs[] = {"input", "other"};
   static constexpr auto fields() {
     return std::tuple(field::input("input", &Add::input), field::input("other", &Add::other),
                       field::attribute("alpha", &Add::alpha), field::output("out", &Add::out));

@@ -12,6 +12,7 @@ struct Copy {
   Tensor src;
 
   static constexpr std::string_view kName = "copy_";
+  static constexpr std::string_view kInPlaceInputs[] = {"src"};
   static constexpr auto fields() {
     return std::tuple(field::output("self", &Copy::self), field::input("src", &Copy::src));
   }

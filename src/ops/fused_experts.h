@@ -27,6 +27,7 @@ struct FusedExperts {
   Tensor out;
 
   static constexpr std::string_view kName = "fused_experts";
+  static constexpr std::string_view kInPlaceInputs[] = {"hidden_states"};
   static constexpr auto fields() {
     using Op = FusedExperts;
     return std::tuple(field::input("hidden_states", &Op::hidden_states), field::weight("w1", &Op::w1),

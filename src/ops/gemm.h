@@ -21,6 +21,7 @@ struct Gemm {
   Tensor Y;
 
   static constexpr std::string_view kName = "gemm";
+  static constexpr std::string_view kInPlaceInputs[] = {"C"};
   static constexpr auto fields() {
     return std::tuple(field::input("A", &Gemm::A), field::input("B", &Gemm::B), field::input.optional("C", &Gemm::C),
                       field::attribute("alpha", &Gemm::alpha), field::attribute("beta", &Gemm::beta),

@@ -13,6 +13,7 @@ struct RmsNorm {
   double epsilon = 0;
 
   static constexpr std::string_view kName = "rms_norm";
+  static constexpr std::string_view kInPlaceInputs[] = {"input"};
   static constexpr auto fields() {
     return std::tuple(field::output("out", &RmsNorm::out), field::input("input", &RmsNorm::input),
                       field::input.optional("weight", &RmsNorm::weight),

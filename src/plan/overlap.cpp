@@ -1,10 +1,23 @@
 #include "plan/overlap.h"
 
+#include "ops/adapters/catalog.h"
+
 namespace tenon {
 namespace {
 
-constexpr auto kInPlaceOperators =
-    std::to_array<std::string_view>({"add", "copy_", "fused_experts", "gemm", "rms_norm", "RoPE", "rope"});
+/// An operator lists in kInPlaceInputs those that may be the very tensor that it writes.
+template <class Op>
+bool works_in_place(std::string_view op, std::string_view input) {
+  if constexpr (requires { Op::kInPlaceInputs; }) {
+    return op == Op::kName && std::ranges::count(Op::kInPlaceInputs, input) > 0;
+  }
+  return false;
+}
+
+template <class... Operators>
+bool any_works_in_place(ops::List<Operators...> /*list*/, std::string_view op, std::string_view input) {
+  return (works_in_place<Operators>(op, input) || ...);
+}
 
 struct Extent {
   const Tensor* tensor;
@@ -21,10 +34,10 @@ void check_pair(std::string_view op, const Extent& output, const Extent& other) 
   if (a.data() >= b.data() + other.bytes || b.data() >= a.data() + output.bytes) return;
   if (!has_no_gaps(output) || !has_no_gaps(other)) return;
   const bool is_one_view = a.data() == b.data() && a.shape == b.shape && a.strides == b.strides && a.dtype == b.dtype;
-  // A product reads all of a factor for each element that it writes.
-  const bool is_factor = other.name == "A" || other.name == "B";
-  require(is_one_view && !is_factor && std::ranges::count(kInPlaceOperators, op) > 0,
-          "{}: {} is written, but shares memory with {}; pass a copy", op, output.name, other.name);
+  const bool is_allowed =
+      any_works_in_place(ops::Canonical(), op, other.name) || any_works_in_place(adapters::All(), op, other.name);
+  require(is_one_view && is_allowed, "{}: {} is written, but shares memory with {}; pass a copy", op, output.name,
+          other.name);
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ struct RopeForward {
   Tensor out;
 
   static constexpr std::string_view kName = "RoPE";
+  static constexpr std::string_view kInPlaceInputs[] = {"states"};
   static constexpr auto fields() {
     using Op = RopeForward;
     return std::tuple(field::input("states", &Op::states), field::input("position_ids", &Op::position_ids),
@@ -37,6 +38,7 @@ struct Rope {
   Tensor out;
 
   static constexpr std::string_view kName = "rope";
+  static constexpr std::string_view kInPlaceInputs[] = {"x"};
   static constexpr auto fields() {
     return std::tuple(field::input("x", &Rope::x), field::input("pos_ids", &Rope::pos_ids),
                       field::input("sin_table", &Rope::sin_table), field::input("cos_table", &Rope::cos_table),
