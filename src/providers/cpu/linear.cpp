@@ -62,7 +62,7 @@ class Projection {
         };
         T* const out = out_row(row);
         // A block's rows are too short and too far apart for the hardware's prefetcher.
-        const T* const later = out_row(row + 8);
+        const T* const later = out_row(std::min(row + 8, block.rows.count - 1));
         for_each_vector(block.columns.count, [&](int64_t i, int64_t n) HWY_ATTR {
           __builtin_prefetch(later + i);
           const auto biased = [&](int part) HWY_ATTR {
