@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/thread_pool.h"
 #include "models/rope.h"
 #include "ops/all_reduce.h"
 #include "plan/build_selection.h"
@@ -247,8 +248,25 @@ void Runner::score_prompt(const Chunk& chunk, int64_t first_row) {
 
 // A step of decodes is one plan, and so one launch. Penalties need the last token on the host, so there the head
 // follows in `finish`, while the layers keep the device busy.
+// The host gives memory a huge page at a time, when it is first written. Left to the kernels, every thread would wait
+// for each layer's page in turn.
+void Runner::touch_new_blocks(const Schedule& schedule) {
+  constexpr int64_t kPageBytes = 4096;
+  const int64_t first = num_touched_blocks_;
+  for (const Chunk& chunk : schedule.chunks) {
+    num_touched_blocks_ = std::max<int64_t>(num_touched_blocks_, std::ranges::max(chunk.sequence->blocks) + 1);
+  }
+  if (num_touched_blocks_ == first) return;
+  parallel_for(2 * kv_cache_.shape[0], [&](int64_t half, int /*thread*/) {
+    const Tensor fresh =
+        kv_cache_.select(0, half / 2).select(0, half % 2).narrow(0, first, num_touched_blocks_ - first);
+    for (int64_t offset = 0, end = fresh.bytes(); offset < end; offset += kPageBytes) fresh.data()[offset] = {};
+  });
+}
+
 void Runner::start(const Schedule& schedule) {
   if (schedule.chunks.empty()) return;
+  if (device_ == &host_device()) touch_new_blocks(schedule);
   lane_ = (lane_ + 1) % lanes_.size();
   auto& [inputs, sampler, done] = lanes_[lane_];
   const StepShape shape = inputs.shape_of(schedule);

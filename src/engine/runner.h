@@ -77,6 +77,7 @@ class Runner {
   std::optional<PlanInput> input_of(const PlanKey& key) const;
   void run_plan(const PlanKey& key);
   void run_on_all_ranks(const std::optional<StepShape>& layers, const std::optional<HeadShape>& head);
+  void touch_new_blocks(const Schedule& schedule);
   void score_prompt(const Chunk& chunk, int64_t first_row);
 
   Rank rank_;
@@ -101,6 +102,7 @@ class Runner {
   Tensor cos_sin_cache_;
   Tensor vocabulary_rows_;
   Tensor kv_cache_;
+  int64_t num_touched_blocks_ = 0;
   Arena arena_;
   std::unique_ptr<Trace> trace_;
   CallObserver* observer_ = nullptr;
