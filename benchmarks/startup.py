@@ -4,7 +4,8 @@
 
 The default checkpoint has the shape of Qwen3-0.6B, random bfloat16 weights and a tokenizer of the same size. It has
 just been written, so both programs read it from the page cache. On a GPU this also reports the memory that Tenon holds
-beyond weights and KV cache, after a run that reaches its largest step and every size of batch.
+beyond weights and KV cache, after a run that reaches its largest step and every size of batch. On a CPU it reports
+the most that Tenon has held beyond them, and the CPU time that it takes when idle.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import transformers
 
 SHAPE = Path(__file__).parent / "qwen3-0.6b"
 BLOCK_SIZE = 16
+CPU_PROMPTS, CPU_PROMPT_TOKENS = 4, 512
 
 TENON = """
 import sys, tenon
@@ -44,6 +46,16 @@ prompts = [{"prompt_token_ids": random.choices(range(10_000), k=256)} for _ in r
 llm.generate(prompts, [tenon.SamplingParams(max_tokens=10 + i, **settings) for i in range(256)], use_tqdm=False)
 print(llm._engine.stats().num_kv_blocks)
 sys.stdin.read()
+"""
+RESTING_TENON = f"""
+import pathlib, sys, time, tenon
+llm = tenon.LLM(sys.argv[1], device=sys.argv[2])
+prompts = [dict(prompt_token_ids=[token] * {CPU_PROMPT_TOKENS}) for token in range({CPU_PROMPTS})]
+llm.generate(prompts, tenon.SamplingParams(max_tokens=1), use_tqdm=False)
+peak_kib = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+busy = time.process_time()
+time.sleep(1)
+print(peak_kib, time.process_time() - busy)
 """
 
 
@@ -81,13 +93,18 @@ def report(model: Path, device: str, rounds: int) -> None:
     times = [[run_to_first_line(script, model, device)[0] for script in (TENON, TRANSFORMERS)] for _ in range(rounds)]
     ours, theirs = map(statistics.median, zip(*times, strict=True))
     print(f"start to first token: Tenon {ours:.2f} s, Transformers {theirs:.2f} s, ratio {ours / theirs:.2f}")
+    config = transformers.AutoConfig.from_pretrained(model)
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * config.dtype.itemsize
+    weights = sum(file.stat().st_size for file in model.glob("*.safetensors"))
     if device == "cuda":
         _, blocks, held = run_to_first_line(BUSY_TENON, model, device)
-        config = transformers.AutoConfig.from_pretrained(model)
-        token_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        cache = int(blocks) * BLOCK_SIZE * token_values * config.dtype.itemsize
-        weights = sum(file.stat().st_size for file in model.glob("*.safetensors"))
+        cache = int(blocks) * BLOCK_SIZE * token_bytes
         print(f"GPU memory beyond weights and KV cache: {(held - weights - cache) / 2**30:.2f} GiB")
+    else:
+        peak_kib, idle_seconds = map(float, run_to_first_line(RESTING_TENON, model, device)[1].split())
+        cache = CPU_PROMPTS * CPU_PROMPT_TOKENS * token_bytes
+        print(f"peak memory beyond weights and KV in use: {(peak_kib * 1024 - weights - cache) / 1e6:.0f} MB")
+        print(f"CPU time in an idle second: {idle_seconds * 1e3:.1f} ms")
 
 
 def main() -> None:
