@@ -50,6 +50,13 @@ void read_piece(const Weight& weight, const WeightSource& source, int64_t first_
   }
 }
 
+/// Threads that pack neighbouring rows would fault on the same huge page, and each clear one.
+void touch_pages(const Buffer& memory) {
+  constexpr int64_t kHugePageBytes = 2 << 20;
+  parallel_for(ceil_div(memory.bytes(), kHugePageBytes),
+               [&](int64_t page, int /*thread*/) { memory.data()[page * kHugePageBytes] = {}; });
+}
+
 }  // namespace
 
 Dims Weight::shape() const {
@@ -76,6 +83,7 @@ Buffer load_weights(const WeightTable& table, const WeightSource& source, Stream
   }
   const Buffer staging = device.allocate_staging(staging_bytes);
   Buffer storage = device.allocate(bytes_of(table));
+  if (&device == &host_device()) touch_pages(storage);
 
   int64_t offset = 0;
   for (const Weight& weight : table) {
