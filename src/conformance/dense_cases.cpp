@@ -195,6 +195,7 @@ void add_linear(Cases& cases) {
   for (const Size& size :
        {Size{{1, 1024}, 136}, {{2, 2312}, 20}, {{1, 64}, 9000}, {{258, 8}, 136}, {{257, 264}, 8}, {{2180, 8}, 136}}) {
     for (const bool gated : {false, true}) {
+      if (!gated && size.input[0] > 256) continue;  // Those sizes are for Hopper's gated product.
       cases.push_back({text("{} to {}, gated {}", size.input, size.columns, gated),
                        [=](Operands& o) {
                          const int64_t rows = size.columns * (gated ? 2 : 1);

@@ -42,8 +42,16 @@ struct Router {
 constexpr int kMostSortedExperts = kMaxBlockThreads;
 constexpr int kMostSortChunks = 32;
 
-/// For many choices. `chunk_counts` is scratch memory for kMostSortChunks counts of each expert.
-void sort_in_chunks(const Router& router, Tile* tiles, int* sorted_choices, int* chunk_counts, const Launch& launch);
+constexpr int kQueues = 2;  ///< One for each product.
+
+/// With fewer rows for an expert, the weights' bytes set the time, and one launch that scans the choices is quicker.
+inline bool sorts_in_chunks(int64_t choices, int64_t experts) {
+  constexpr int kMostScannedRows = 12;
+  return choices > kMostScannedRows * experts && experts > 0 && experts <= kMostSortedExperts;
+}
+
+/// Puts all empty tiles last. `counters` holds kQueues that it zeroes, then kMostSortChunks for each expert as scratch.
+void sort_in_chunks(const Router& router, Tile* tiles, int* sorted_choices, int* counters, const Launch& launch);
 
 /// out[choice] = scale * weights[expert] * input[choice / choices_per_input]
 /// With two parts, they are a gate and its up column, and the result is their silu_and_mul.
@@ -63,6 +71,7 @@ struct ExpertProduct {
 
   const Tile* tiles;
   const int* sorted_choices;
+  int* taken;  ///< For a queue of the tiles. It starts at 0 if the choices were sorted in chunks.
   T* out;
   const T* input;
   const T* weights;
@@ -103,6 +112,7 @@ class ExpertSteps {
     constexpr bool kIsFirst = kParts == 2;
     return {reinterpret_cast<const Tile*>(launch.workspace),
             reinterpret_cast<const int*>(launch.workspace + choices_offset_),
+            reinterpret_cast<int*>(launch.workspace + counts_offset_) + (kIsFirst ? 0 : 1),
             out,
             input,
             weights.data<T>(),

@@ -16,12 +16,13 @@ __device__ void for_each_choice(const Router& router, const Visit& visit) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads) experts_count_kernel(int* chunk_counts, Router router) {
+__global__ void __launch_bounds__(kThreads) experts_count_kernel(int* queues, int* chunk_counts, Router router) {
   __shared__ int counts[kMostSortedExperts];
   const auto expert = static_cast<int>(threadIdx.x);
   if (expert < router.experts) counts[expert] = 0;
   __syncthreads();
   await_earlier_kernels();
+  if (thread_in_grid() < kQueues) queues[threadIdx.x] = 0;
   for_each_choice(router, [&](int, int chosen) { atomicAdd(&counts[chosen], 1); });
   __syncthreads();
   if (expert < router.experts) chunk_counts[blockIdx.x * router.experts + expert] = counts[expert];
@@ -71,9 +72,10 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void sort_in_chunks(const Router& router, Tile* tiles, int* sorted_choices, int* chunk_counts, const Launch& launch) {
+void sort_in_chunks(const Router& router, Tile* tiles, int* sorted_choices, int* counters, const Launch& launch) {
+  int* chunk_counts = counters + kQueues;
   const Grid grid{static_cast<unsigned>(std::min(ceil_div(router.choices, kThreads), kMostSortChunks)), kThreads};
-  launch_kernel(experts_count_kernel, grid, launch, chunk_counts, router);
+  launch_kernel(experts_count_kernel, grid, launch, counters, chunk_counts, router);
   launch_kernel(experts_place_kernel, grid, launch, tiles, sorted_choices, chunk_counts, router);
 }
 

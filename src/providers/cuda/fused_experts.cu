@@ -78,19 +78,25 @@ __global__ void __launch_bounds__(kThreads) experts_product_kernel(const ExpertP
 
 template <class P, class T = typename P::Element>
 __global__ void experts_sum_kernel(Rows<T> out, const T* results, Router router, int64_t tokens, int64_t size) {
+  constexpr int kAtOnce = 8;
   await_earlier_kernels();
   const int64_t place = thread_in_grid() * P::kSize;
   if (place >= tokens * size) return;
   const int64_t token = place / size;
   const int64_t column = place - token * size;
   float sums[P::kSize] = {};
-#pragma unroll 4
-  for (int64_t choice = token * router.count; choice < (token + 1) * router.count; ++choice) {
+  const int64_t end = (token + 1) * router.count;
+  for (int64_t first = token * router.count; first < end; first += kAtOnce) {
     // What no expert wrote is loaded too, so that no load waits for another.
-    const P terms = P::load(results + choice * size + column);
-    const bool counts = router.expert_of(choice) < router.experts;
+    P terms[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < P::kSize; ++i) sums[i] += counts ? terms[i] : 0.0F;
+    for (int j = 0; j < kAtOnce; ++j) terms[j] = P::load(results + min(first + j, end - 1) * size + column);
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) {
+      if (first + j >= end || router.expert_of(first + j) == router.experts) continue;
+#pragma unroll
+      for (int i = 0; i < P::kSize; ++i) sums[i] += terms[j][i];
+    }
   }
   P total;
 #pragma unroll
@@ -128,15 +134,14 @@ ExpertSteps::ExpertSteps(const ops::FusedExperts& args, int tile_rows)
       column_bytes_(router_.choices * size_of(args.out.dtype)),
       choices_offset_(round_up(router_.num_tiles() * int64_t{sizeof(Tile)}, Buffer::kAlignment)),
       counts_offset_(choices_offset_ + router_.choices * int64_t{sizeof(int)}),
-      activations_offset_(
-          round_up(counts_offset_ + int64_t{sizeof(int)} * kMostSortChunks * router_.experts, Buffer::kAlignment)),
+      activations_offset_(round_up(
+          counts_offset_ + int64_t{sizeof(int)} * (kQueues + kMostSortChunks * router_.experts), Buffer::kAlignment)),
       results_offset_(activations_offset_ + round_up(column_bytes_ * args.w2.shape[2], Buffer::kAlignment)) {}
 
 void ExpertSteps::route(const Launch& launch) const {
-  constexpr int kMostScannedChoices = 1024;
   auto* tiles = reinterpret_cast<Tile*>(launch.workspace);
   auto* sorted_choices = reinterpret_cast<int*>(launch.workspace + choices_offset_);
-  if (router_.choices > kMostScannedChoices && router_.experts <= kMostSortedExperts) {
+  if (sorts_in_chunks(router_.choices, router_.experts)) {
     sort_in_chunks(router_, tiles, sorted_choices, reinterpret_cast<int*>(launch.workspace + counts_offset_), launch);
   } else {
     launch_kernel(experts_route_kernel, {static_cast<unsigned>(router_.experts + 1), kThreads}, launch, tiles,

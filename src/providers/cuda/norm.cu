@@ -11,6 +11,20 @@ __global__ void rms_norm_kernel(Rows<T> out, Rows<T> input, Rows<T> residual, co
   normalize_row<P>(out[blockIdx.x], sum, input[blockIdx.x], sum, weight, size, epsilon);
 }
 
+/// A wide pack that waits in registers. As words, it takes half as many as the compiler gives its 16-bit elements.
+template <class P>
+struct Held {
+  __device__ void load(const typename P::Element* source) { words = *reinterpret_cast<const uint4*>(source); }
+  __device__ void set(const P& pack) { memcpy(&words, &pack, sizeof words); }
+  __device__ P get() const {
+    P pack;
+    memcpy(&pack, &words, sizeof pack);
+    return pack;
+  }
+
+  uint4 words = {};
+};
+
 /// normalize_row, to the bit, for a row that fits in `kPacks` for each thread, which loads them all at once.
 template <class P, int kPacks, class T = typename P::Element>
 __global__ void __launch_bounds__(kNormThreads)
@@ -25,30 +39,32 @@ __global__ void __launch_bounds__(kNormThreads)
       if (i < size) visit(n, i);
     }
   };
-  P x[kPacks] = {};
-  P addends[kPacks] = {};
-  P weights[kPacks] = {};
+  Held<P> rows[kPacks];
+  Held<P> addends[kPacks];
+  Held<P> weights[kPacks];
   await_earlier_kernels();
   for_each_pack([&](int n, int i) {
-    x[n] = P::load(inputs + i);
-    if (sums != nullptr) addends[n] = P::load(sums + i);
-    if (weight != nullptr) weights[n] = P::load(weight + i);
+    rows[n].load(inputs + i);
+    if (sums != nullptr) addends[n].load(sums + i);
+    if (weight != nullptr) weights[n].load(weight + i);
   });
   float squares = 0;
   for_each_pack([&](int n, int i) {
     if (sums != nullptr) {
-      x[n] = add_packs(x[n], addends[n]);
-      x[n].store(sums + i);
+      rows[n].set(add_packs(rows[n].get(), addends[n].get()));
+      rows[n].get().store(sums + i);
     }
+    const P x = rows[n].get();
 #pragma unroll
-    for (int j = 0; j < P::kSize; ++j) squares = fmaf(x[n][j], x[n][j], squares);
+    for (int j = 0; j < P::kSize; ++j) squares = fmaf(x[j], x[j], squares);
   });
   const float scale = rsqrtf(block_reduce(squares, Sum()) / static_cast<float>(size) + epsilon);
   for_each_pack([&](int n, int i) {
+    P x = rows[n].get();
+    const P w = weights[n].get();
 #pragma unroll
-    for (int j = 0; j < P::kSize; ++j)
-      x[n].set(j, weight != nullptr ? x[n][j] * scale * weights[n][j] : x[n][j] * scale);
-    x[n].store(results + i);
+    for (int j = 0; j < P::kSize; ++j) x.set(j, x[j] * scale * (weight != nullptr ? w[j] : 1));
+    x.store(results + i);
   });
 }
 

@@ -39,12 +39,12 @@ struct RopeCacheParams {
 
 /// Wider packs sum in the same order as a whole warp with packs of two, so the bits do not depend on the batch.
 template <class P>
-__device__ float sum_squares(const P& x, const P& y) {
+__device__ float sum_squares(const P& x, const P& y, bool active) {
   float sums[P::kSize / 2];
 #pragma unroll
   for (int j = 0; j < P::kSize; j += 2) {
     const float squares = fmaf(x[j], x[j], x[j + 1] * x[j + 1]) + fmaf(y[j], y[j], y[j + 1] * y[j + 1]);
-    sums[j / 2] = warp_reduce<kLanesInHead<P>>(squares, Sum());
+    sums[j / 2] = warp_reduce<kLanesInHead<P>>(active ? squares : 0, Sum());
   }
 #pragma unroll
   for (int distance = P::kSize / 4; distance > 0; distance /= 2) {
@@ -59,10 +59,14 @@ __global__ void __launch_bounds__(kThreads) qk_norm_rope_cache_kernel(RopeCacheP
   using Angles = Pack<float, P::kSize>;
   const unsigned token = blockIdx.x / p.blocks_in_token;
   const unsigned thread = blockIdx.x % p.blocks_in_token * kThreads + threadIdx.x;
-  auto head = static_cast<int>(thread / kLanesInHead<P>);
   const int half = p.head_dim / 2;
-  const auto i = static_cast<int>(thread % kLanesInHead<P> * P::kSize);
-  const bool active = i < half && head < p.num_heads + 2 * p.num_kv_heads;
+  const int num_heads = p.num_heads + 2 * p.num_kv_heads;
+  const auto own_head = static_cast<int>(thread / kLanesInHead<P>);
+  const auto own_place = static_cast<int>(thread % kLanesInHead<P> * P::kSize);
+  const bool active = own_place < half && own_head < num_heads;
+  // Every lane loads something, because a pack that may not be loaded takes twice the registers.
+  const int i = active ? own_place : 0;
+  int head = min(own_head, num_heads - 1);
   const bool is_query = head < p.num_heads;
   const bool is_value = head >= p.num_heads + p.num_kv_heads;
   head -= is_query ? 0 : p.num_heads + (is_value ? p.num_kv_heads : 0);
@@ -72,16 +76,15 @@ __global__ void __launch_bounds__(kThreads) qk_norm_rope_cache_kernel(RopeCacheP
   await_earlier_kernels();
   const int64_t position = p.positions[token];
   const int64_t slot = p.slots[token];
-  const auto load = [&](const T* source, int at) { return active && source != nullptr ? P::load(source + at) : P{}; };
-  P x = load(row, i);
-  P y = load(row, half + i);
-  const P x_weight = load(weight, i);
-  const P y_weight = load(weight, half + i);
-  const bool turns = active && !is_value && position >= 0 && position < p.num_positions;
+  P x = P::load(row + i);
+  P y = P::load(row + half + i);
+  const P x_weight = P::load((weight != nullptr ? weight : row) + i);
+  const P y_weight = P::load((weight != nullptr ? weight : row) + half + i);
+  const bool turns = !is_value && position >= 0 && position < p.num_positions;
   const Angles cos = turns ? Angles::load(p.table + position * p.table_stride + i) : Angles{};
   const Angles sin = turns ? Angles::load(p.table + position * p.table_stride + half + i) : Angles{};
 
-  const float squares = p.query_norm != nullptr || p.key_norm != nullptr ? sum_squares(x, y) : 0;
+  const float squares = p.query_norm != nullptr || p.key_norm != nullptr ? sum_squares(x, y, active) : 0;
   if (!active) return;
   if (weight != nullptr) {
     const float scale = rsqrtf(squares / static_cast<float>(p.head_dim) + p.epsilon);

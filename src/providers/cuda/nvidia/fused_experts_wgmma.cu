@@ -2,38 +2,61 @@
 #include "providers/cuda/nvidia/product_wgmma.cuh"
 
 // The experts' products for many tokens on Hopper. The copy engine brings the weights, and the first warpgroup gathers
-// a tile's rows. Blocks that run together share a tile's rows and an expert's weights through the L2 cache.
+// a tile's rows. Blocks take their tasks from one queue, so those that need the same rows or weights start together and
+// share them through the L2 cache.
 namespace tenon::cuda {
 namespace {
 
 using namespace wgmma_product;
 
-/// Below this many rows for an expert, the weights' bytes set the time, and smaller blocks stream them as well.
-constexpr int kLeastMeanRows = 12;
+struct Task {
+  Tile tile;  ///< An empty one ends the queue.
+  int first_column;
+};
 
-/// Calls `visit(tile, first column)` for this block's share.
-template <class T, int kParts, class Visit>
-__device__ void for_each_tile(const ExpertProduct<T, kParts>& p, const Visit& visit) {
+struct SharedWithTasks : Shared {
+  static constexpr int kTasks = 2;
+
+  /// Calls `visit(task)` for each that the block takes. Every warp must.
+  template <class Visit>
+  __device__ void for_each_task(const Visit& visit) {
+    for (int round = 0;; ++round) {
+      task_ring.await_full(round);
+      const Task task = tasks[round % kTasks];
+      __syncwarp();
+      task_ring.release(round);
+      if (warp_uniform(task.tile.rows) == 0) return;
+      visit(task.tile, task.first_column);
+    }
+  }
+
+  Task tasks[kTasks];
+  Ring<kTasks> task_ring;
+};
+
+template <class T, int kParts>
+__device__ Task task_at(const ExpertProduct<T, kParts>& p, int number) {
   constexpr int kColumns = tile_columns(kParts == 2);
   const int across = ceil_div(p.columns, kColumns);
-  const auto tile_at = [&](int index) { return index / across < p.num_tiles ? p.tiles[index / across] : Tile{}; };
-  Tile next = tile_at(static_cast<int>(blockIdx.x));
-  for (auto index = static_cast<int>(blockIdx.x); index < p.num_tiles * across; index += static_cast<int>(gridDim.x)) {
-    const Tile tile = next;
-    next = tile_at(index + static_cast<int>(gridDim.x));
-    if (warp_uniform(tile.rows) > 0) visit(tile, index % across * kColumns);
-  }
+  return {number / across < p.num_tiles ? p.tiles[number / across] : Tile{}, number % across * kColumns};
 }
 
 template <class T, int kParts>
-__device__ void feed(const ExpertProduct<T, kParts>& p, const TensorMap& weights, Shared& shared) {
+__device__ void feed(const ExpertProduct<T, kParts>& p, const TensorMap& weights, SharedWithTasks& shared) {
   constexpr int kRowsInPass = kWarpgroupSize / 8;
   constexpr int kPasses = kRows / kRowsInPass;
   const auto chunk = static_cast<int>(threadIdx.x % 8);
   const auto first_row = static_cast<int>(threadIdx.x / 8);
   const bool is_first_warp = warp_uniform(static_cast<int>(threadIdx.x)) == 0;
   unsigned step = 0;
-  for_each_tile(p, [&](const Tile& tile, int column) {
+  int round = 0;
+  const auto publish = [&](const Task& task) {
+    Barrier& full = shared.task_ring.await_empty(round);
+    shared.tasks[round++ % SharedWithTasks::kTasks] = task;
+    full.arrive();
+  };
+  if (threadIdx.x == 0) publish(task_at(p, static_cast<int>(blockIdx.x)));
+  shared.for_each_task([&](const Tile& tile, int column) {
     unsigned sources[kPasses];  // In chunks of 16 bytes, to spare registers.
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -41,7 +64,9 @@ __device__ void feed(const ExpertProduct<T, kParts>& p, const TensorMap& weights
       sources[pass] = static_cast<unsigned>((p.input_row(choice) - p.input) / 8);
     }
     const int second_column = column + (kParts == 2 ? p.columns : kHalfWeightRows);
-    for (int k = 0; k < steps_for(p.depth) * kStepDepth; k += kStepDepth, ++step) {
+    int taken = 0;
+    Task next{};
+    for (int k = 0, steps_left = steps_for(p.depth); steps_left > 0; k += kStepDepth, --steps_left, ++step) {
       Stage& stage = shared.stages[step % kStages];
       Barrier& full = shared.ring.await_empty(step);
       if (is_first_warp && is_elected()) {
@@ -57,15 +82,19 @@ __device__ void feed(const ExpertProduct<T, kParts>& p, const TensorMap& weights
                    is_inside && first_row + pass * kRowsInPass < tile.rows);
       }
       full.arrive_after_copies();
+      // The next task is taken late, but with a step for each trip to memory.
+      if (threadIdx.x == 0 && steps_left == 3) taken = atomicAdd(p.taken, 1);
+      if (threadIdx.x == 0 && steps_left == 2) next = task_at(p, static_cast<int>(gridDim.x) + taken);
     }
+    if (threadIdx.x == 0) publish(next);
   });
   await_copies();
 }
 
 template <class T, int kParts>
-__device__ void multiply(const ExpertProduct<T, kParts>& p, Shared& shared) {
+__device__ void multiply(const ExpertProduct<T, kParts>& p, SharedWithTasks& shared) {
   Consumer<T, kParts == 2> consumer(shared, p.depth);
-  for_each_tile(p, [&](const Tile& tile, int column) {
+  shared.for_each_task([&](const Tile& tile, int column) {
     if (consumer.first_row() >= warp_uniform(tile.rows)) return consumer.skip();
     int choices[2];
     for (int half = 0; half < 2; ++half)
@@ -85,9 +114,10 @@ template <class T, int kParts>
 __global__ void __launch_bounds__(kThreads, 1) experts_wgmma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p,
                                                                     const __grid_constant__ TensorMap weights) {
   if constexpr (kHasWgmma) {
-    auto& shared = shared_storage<Shared>();
+    auto& shared = shared_storage<SharedWithTasks>();
     if (threadIdx.x == 0) {
       shared.ring.init(kWarpgroupSize + 1, kConsumerWarps);
+      shared.task_ring.init(1, kThreads / kWarpSize);
       prefetch_map(weights);
     }
     __syncthreads();
@@ -111,7 +141,8 @@ struct WgmmaExperts : Kernel<ops::FusedExperts> {
     constexpr int64_t kMostInputBytes = int64_t{UINT32_MAX} * kWideBytes;
     const int64_t choices = args.topk_ids.numel();
     if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
-    if (choices <= kLeastMeanRows * args.w1.shape[0]) return "is for more tokens";
+    if (!sorts_in_chunks(choices, args.w1.shape[0]))
+      return text("is for many tokens, and at most {} experts", kMostSortedExperts);
     if (std::max(args.hidden_states.span_bytes(), choices * args.w2.shape[2] * 2) > kMostInputBytes) {
       return "has too many tokens";
     }
@@ -123,8 +154,8 @@ struct WgmmaExperts : Kernel<ops::FusedExperts> {
   explicit WgmmaExperts(const Op& args) {
     workspace_bytes = ExpertSteps(args, kRows).workspace_bytes();
     visit_half_type(args.out.dtype, [](auto element) {
-      reserve_shared_memory(experts_wgmma_kernel<decltype(element), 1>, sizeof(Shared));
-      reserve_shared_memory(experts_wgmma_kernel<decltype(element), 2>, sizeof(Shared));
+      reserve_shared_memory(experts_wgmma_kernel<decltype(element), 1>, sizeof(SharedWithTasks));
+      reserve_shared_memory(experts_wgmma_kernel<decltype(element), 2>, sizeof(SharedWithTasks));
     });
   }
 
@@ -137,7 +168,7 @@ struct WgmmaExperts : Kernel<ops::FusedExperts> {
                                                {{product.depth, 1, kStepDepth},
                                                 {kParts * product.columns, product.weight_stride, kHalfWeightRows},
                                                 {args.w1.shape[0], product.expert_stride, 1}});
-        launch_kernel(experts_wgmma_kernel<T, kParts>, whole_gpu(), launch, product, weights);
+        launch_kernel(experts_wgmma_kernel<T, kParts>, whole_gpu(sizeof(SharedWithTasks)), launch, product, weights);
       });
     });
   }

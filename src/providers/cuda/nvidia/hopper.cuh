@@ -9,8 +9,10 @@ namespace tenon::cuda {
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 constexpr bool kHasWgmma = true;
+#define TENON_CLUSTER_OF(blocks) __cluster_dims__(blocks)
 #else
 constexpr bool kHasWgmma = false;
+#define TENON_CLUSTER_OF(blocks)
 #endif
 
 constexpr int kWarpgroupWarps = 4;
@@ -39,6 +41,15 @@ class Barrier {
   }
 
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  /// Arrives on this barrier's twin in a block of the cluster.
+  __device__ void arrive_in_block(int rank) {
+    asm volatile(
+        "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(
+            address()),
+        "r"(rank)
+        : "memory");
+  }
 
   /// Arrives, and makes the phase wait for copies of `bytes` too.
   __device__ void arrive_expecting(int bytes) {
@@ -81,6 +92,9 @@ __device__ inline void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/// __syncthreads for all the blocks of a cluster.
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 /// Counts toward sync_threads without waiting.
 __device__ inline void signal_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -112,9 +126,11 @@ class Ring {
 
   __device__ void await_full(unsigned step) { full_[step % kStages].wait(static_cast<int>(step / kStages)); }
 
-  /// Each reading warp calls this when all its lanes are done with the stage.
+  /// Each reading warp calls this when all its lanes are done with the stage, which `kBlocks` of a cluster fill.
+  template <int kBlocks = 1>
   __device__ void release(unsigned step) {
-    if (lane_index() == 0) empty_[step % kStages].arrive();
+    if (lane_index() >= kBlocks) return;
+    kBlocks == 1 ? empty_[step % kStages].arrive() : empty_[step % kStages].arrive_in_block(lane_index());
   }
 
  private:
@@ -190,6 +206,16 @@ __device__ void load_box(void* shared, const TensorMap& map, const int (&at)[kRa
     TENON_LOAD_BOX("5d", "%4, %5, %6, %7, %8", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
   }
 #undef TENON_LOAD_BOX
+}
+
+/// load_box to the same place, and toward the same barrier, in each of a cluster's blocks.
+template <int kBlocks>
+__device__ void load_box_for_cluster(void* shared, const TensorMap& map, const int (&at)[2], Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(barrier.address()), "r"(at[0]), "r"(at[1]), "h"(static_cast<uint16_t>((1 << kBlocks) - 1))
+      : "memory");
 }
 
 __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

@@ -3,13 +3,18 @@
 #include "providers/cuda/nvidia/product_wgmma.cuh"
 
 // Products of many rows on Hopper. In a gated one, the gates and up columns never reach memory.
+//
+// The two blocks of a cluster take neighbouring rows and the same weights, and each copies half of those for both. The
+// reads that this spares count in a long prefill, which runs at the card's limit of power.
 namespace tenon::cuda {
 namespace {
 
 using namespace wgmma_product;
 
-/// Blocks go down a band of so many tiles before they go across, so that the band's rows stay in the L2 cache.
-constexpr int kBandTiles = 16;
+constexpr int kClusterBlocks = 2;
+constexpr int kClusterRows = kClusterBlocks * kRows;
+/// Clusters go down a band of so many steps before they go across, so that the band's rows stay in the L2 cache.
+[[maybe_unused]] constexpr int kBandHeight = 8;
 
 struct Params {
   TensorMap input;
@@ -25,18 +30,22 @@ struct Params {
 template <bool kGated, class Visit>
 __device__ void for_each_tile(const Params& p, const Visit& visit) {
   constexpr int kColumns = tile_columns(kGated);
-  const int down = ceil_div(p.rows, kRows);
+  const int down = ceil_div(p.rows, kClusterRows);
   const int across = ceil_div(p.columns, kColumns);
-  for (auto index = static_cast<int>(blockIdx.x); index < down * across; index += static_cast<int>(gridDim.x)) {
-    const int band_start = index / (kBandTiles * across) * kBandTiles;
-    const int height = min(kBandTiles, down - band_start);
+  const int own_row = static_cast<int>(blockIdx.x % kClusterBlocks) * kRows;
+  const auto clusters = static_cast<int>(gridDim.x / kClusterBlocks);
+  for (auto index = static_cast<int>(blockIdx.x / kClusterBlocks); index < down * across; index += clusters) {
+    const int band_start = index / (kBandHeight * across) * kBandHeight;
+    const int height = min(kBandHeight, down - band_start);
     const int in_band = index - band_start * across;
-    visit((band_start + in_band % height) * kRows, in_band / height * kColumns);
+    visit((band_start + in_band % height) * kClusterRows + own_row, in_band / height * kColumns);
   }
 }
 
 template <bool kGated>
 __device__ void feed(const Params& p, Shared& shared) {
+  const auto half = static_cast<int>(blockIdx.x % kClusterBlocks);
+  const int weight_offset = half * (kGated ? p.columns : kHalfWeightRows);
   unsigned step = 0;
   for_each_tile<kGated>(p, [&](int row, int column) {
     for (int k = 0; k < steps_for(p.depth) * kStepDepth; k += kStepDepth, ++step) {
@@ -44,15 +53,14 @@ __device__ void feed(const Params& p, Shared& shared) {
       Barrier& full = shared.ring.await_empty(step);
       full.arrive_expecting(sizeof stage);
       load_box(stage.input, p.input, {k, row}, full);
-      load_box(stage.weights[0], p.weights, {k, column}, full);
-      load_box(stage.weights[1], p.weights, {k, column + (kGated ? p.columns : kHalfWeightRows)}, full);
+      load_box_for_cluster<kClusterBlocks>(stage.weights[half], p.weights, {k, column + weight_offset}, full);
     }
   });
 }
 
 template <class T, bool kGated>
 __device__ void multiply(const Params& p, Shared& shared) {
-  Consumer<T, kGated> consumer(shared, p.depth);
+  Consumer<T, kGated, kClusterBlocks> consumer(shared, p.depth);
   for_each_tile<kGated>(p, [&](int first_row, int column) {
     consumer.start();
     Target<T> target{p.columns - column};
@@ -66,23 +74,27 @@ __device__ void multiply(const Params& p, Shared& shared) {
 }
 
 template <class T, bool kGated>
-__global__ void __launch_bounds__(kThreads, 1) linear_wgmma_kernel(const __grid_constant__ Params p) {
+__global__ void TENON_CLUSTER_OF(kClusterBlocks) __launch_bounds__(kThreads, 1)
+    linear_wgmma_kernel(const __grid_constant__ Params p) {
   if constexpr (kHasWgmma) {
     auto& shared = shared_storage<Shared>();
     if (threadIdx.x == 0) {
-      shared.ring.init(1, kConsumerWarps);
+      shared.ring.init(1, kClusterBlocks * kConsumerWarps);
       prefetch_map(p.input);
       prefetch_map(p.weights);
     }
-    __syncthreads();
+    sync_cluster();
     await_earlier_kernels();
     const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
     if (warp < kWarpgroupWarps) {
       release_registers<kProducerRegisters>();
       if (warp == 0 && is_elected()) feed<kGated>(p, shared);
+      __syncwarp();
+      sync_cluster();  // The other block may still signal this one's barriers.
     } else {
       claim_registers<kConsumerRegisters>();
       multiply<T, kGated>(p, shared);
+      sync_cluster();
     }
   }
 }
@@ -95,10 +107,11 @@ TensorMap matrix_map(const Tensor& matrix, int box_rows) {
 /// cuBLASLt has tiles of many sizes, and wins where these fill the GPU badly, unless the product is so shallow that
 /// launches take the time. A gated product can afford more waste, since it spares silu_and_mul.
 bool suits_tiles(const ops::Linear& args, bool gated) {
-  constexpr int64_t kLeastRows = 2 * kRows + 1;
+  constexpr int64_t kLeastRows = kClusterRows + 1;
   const double least_fill = gated ? 0.8 : 0.93;
   const int64_t rows = args.out.shape[0];
-  const int64_t tiles = ceil_div(rows, kRows) * ceil_div(args.out.shape[1], tile_columns(gated));
+  const int64_t tiles =
+      ceil_div(rows, kClusterRows) * kClusterBlocks * ceil_div(args.out.shape[1], tile_columns(gated));
   const auto room = static_cast<double>(round_up(tiles, traits().multiprocessors) * kRows * tile_columns(gated));
   const bool is_shallow = args.input.shape[1] <= (kLeastSteps + 1) * kStepDepth;
   return rows >= kLeastRows && (is_shallow || static_cast<double>(args.out.numel()) >= least_fill * room);
@@ -130,9 +143,18 @@ struct WgmmaProduct : Kernel<ops::Linear> {
                         static_cast<int>(args.out.shape[1]),
                         static_cast<int>(args.input.shape[1])};
     visit_half_type(args.out.dtype, [&](auto element) {
-      launch_kernel(linear_wgmma_kernel<decltype(element), kGated>, whole_gpu(), launch, params);
+      launch_kernel(linear_wgmma_kernel<decltype(element), kGated>, whole_gpu(sizeof(Shared), kClusterBlocks), launch,
+                    params);
     });
   }
+};
+
+struct WgmmaLinear : WgmmaProduct<false> {
+  static constexpr std::string_view kName = "linear_wgmma_kernel";
+  /// The kernels for fewer rows sum in another order.
+  static constexpr bool kBatchInvariant = false;
+
+  using WgmmaProduct::WgmmaProduct;
 };
 
 class WgmmaAddNormLinear : public Kernel<ops::AddNormLinear> {
@@ -159,6 +181,6 @@ class WgmmaAddNormLinear : public Kernel<ops::AddNormLinear> {
 
 }  // namespace
 
-void add_linear_wgmma(Registry& registry) { registry.add_native<WgmmaAddNormLinear>(kDevice); }
+void add_linear_wgmma(Registry& registry) { registry.add_native<WgmmaLinear, WgmmaAddNormLinear>(kDevice); }
 
 }  // namespace tenon::cuda

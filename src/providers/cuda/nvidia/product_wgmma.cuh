@@ -35,7 +35,9 @@ struct Shared {
   Ring<kStages> ring;
 };
 
-inline Grid whole_gpu() { return {static_cast<unsigned>(traits().multiprocessors), kThreads, sizeof(Shared)}; }
+inline Grid whole_gpu(size_t shared_bytes, int cluster_blocks = 1) {
+  return {static_cast<unsigned>(traits().multiprocessors / cluster_blocks * cluster_blocks), kThreads, shared_bytes};
+}
 
 /// Where a thread's two rows of a tile go.
 template <class T>
@@ -46,7 +48,8 @@ struct Target {
 };
 
 /// One multiplying thread. For each tile it calls `start` and `finish`, or else `skip`, and at the end `flush`.
-template <class T, bool kGated>
+/// `kBlocks` of a cluster fill each stage.
+template <class T, bool kGated, int kBlocks = 1>
 class Consumer {
  public:
   __device__ Consumer(Shared& shared, int depth) : shared_(shared), steps_(steps_for(depth)) {}
@@ -68,7 +71,7 @@ class Consumer {
     for (int i = kLeastSteps; i < steps_; ++i) multiply(/*is_first=*/false);
     await_products<0>();
     settle(sums_);
-    shared_.ring.release(step_ - 1);
+    shared_.ring.release<kBlocks>(step_ - 1);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       held_[i] = pack_pair<T>(sums_[2 * i] * target.scales[i % 2], sums_[2 * i + 1] * target.scales[i % 2]);
@@ -81,7 +84,7 @@ class Consumer {
     for (int i = 0; i < steps_; ++i, ++step_) {
       shared_.ring.await_full(step_);
       __syncwarp();
-      shared_.ring.release(step_);
+      shared_.ring.release<kBlocks>(step_);
     }
   }
 
@@ -107,7 +110,7 @@ class Consumer {
     commit_products();
     if (!is_first) {
       await_products<1>();
-      shared_.ring.release(step_ - 1);
+      shared_.ring.release<kBlocks>(step_ - 1);
     }
     ++step_;
   }
