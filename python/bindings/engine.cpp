@@ -227,7 +227,9 @@ void bind_engine(nb::module_& module) {
   bind_loop(module);
   module.def("are_token_ids", &are_token_ids);
   module.def("check_config", [](const std::filesystem::path& folder, const std::string& hf_overrides, int ranks) {
-    std::ignore = Shard(read_config(folder, hf_overrides), {.count = ranks});
+    ModelConfig config = read_config(folder, hf_overrides);
+    std::ignore = Shard(config, {.count = ranks});
+    return config;
   });
   module.def("follow", &follow, WithoutGil());
   module.def("host_threads", [] { return host_threads(); });

@@ -40,6 +40,20 @@ void time_operators(const Inventory& inventory, const std::string& dtype, const 
 
 void bind_timings(const nb::module_& module) {
   using bench::Timing;
+  nb::class_<LayerConfig>(module, "LayerConfig")
+      .def_ro("window", &LayerConfig::window)
+      .def_ro("has_experts", &LayerConfig::has_experts);
+  nb::class_<ModelConfig>(module, "ModelConfig")
+      .def_ro("vocab_size", &ModelConfig::vocab_size)
+      .def_ro("hidden_size", &ModelConfig::hidden_size)
+      .def_ro("intermediate_size", &ModelConfig::intermediate_size)
+      .def_ro("num_heads", &ModelConfig::num_heads)
+      .def_ro("num_kv_heads", &ModelConfig::num_kv_heads)
+      .def_ro("head_dim", &ModelConfig::head_dim)
+      .def_ro("num_experts", &ModelConfig::num_experts)
+      .def_ro("experts_per_token", &ModelConfig::experts_per_token)
+      .def_ro("expert_size", &ModelConfig::expert_size)
+      .def_ro("layers", &ModelConfig::layers);
   nb::class_<bench::Peaks>(module, "Peaks")
       .def_ro("bytes_per_second", &bench::Peaks::bytes_per_second)
       .def_ro("flops_per_second", &bench::Peaks::flops_per_second);

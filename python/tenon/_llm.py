@@ -90,7 +90,7 @@ class LLM:
         options.model = folder = find(
             model, weights=load_format != "dummy", tokenizer=not skip_tokenizer_init, revision=revision
         )
-        _native.check_config(folder, options.hf_overrides, options.tensor_parallel_size)
+        self._config = _native.check_config(folder, options.hf_overrides, options.tensor_parallel_size)
         if tensor_parallel_size > 1 and _native.launched_rank() is not None:
             share_cores()
             if _native.follow(options):

@@ -86,7 +86,7 @@ class EngineLoop:
     def stats(self) -> EngineStats: ...
 
 def are_token_ids(values: list[object]) -> bool: ...
-def check_config(folder: Path, hf_overrides: str, ranks: int) -> None: ...
+def check_config(folder: Path, hf_overrides: str, ranks: int) -> ModelConfig: ...
 def follow(options: EngineOptions) -> bool: ...
 def host_threads() -> int: ...
 def launched_rank() -> int | None: ...
@@ -124,6 +124,22 @@ class Tally:
     declined: int
     first_refusal: str
     failures: list[Failure]
+
+class LayerConfig:
+    window: int | None
+    has_experts: bool
+
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    num_experts: int
+    experts_per_token: int
+    expert_size: int
+    layers: list[LayerConfig]
 
 class Peaks:
     bytes_per_second: float

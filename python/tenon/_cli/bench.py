@@ -1,12 +1,15 @@
 """`tenon bench`."""
 
 import json
+import statistics
 from typing import Annotated, Any
 
 import typer
 
 from tenon import _native
 from tenon._cli.common import Device, Operators, Plugins, Providers, SelectionFile, open_inventory
+from tenon._cli.options import EngineFlags, Model, with_flag_groups
+from tenon._engine_cases import Floor, default_cases, generator_of, parse_case
 
 bench = typer.Typer(help="Measure speed beside the machine's limits.", no_args_is_help=True)
 AsJsonLines = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each figure.")]
@@ -47,6 +50,43 @@ def ops(
     inventory.time_operators(dtype, case, report)
     if not peaks:
         raise ValueError("nothing was timed: no case matches")
+
+
+@bench.command()
+@with_flag_groups
+def engine(
+    *,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CASE]...", help="decode:BATCHxCONTEXT, prefill:TOKENS or mixed. Some by default."),
+    ] = None,
+    model: Model,
+    rounds: Annotated[int, typer.Option(min=1, help="Runs of each case, after one that makes the plans.")] = 3,
+    as_json: AsJsonLines = False,
+    flags: EngineFlags,
+) -> None:
+    """Time a model through LLM.generate, each case with its share of the machine's limit."""
+    cases = [parse_case(name) for name in names or []]
+    if flags.tensor_parallel_size > 1:
+        raise ValueError("the limits are those of one device, so --tensor-parallel-size must be 1")
+    # The limits come first, while there is memory for measuring them.
+    inventory = open_inventory(flags.device, None, None)
+    cases = cases or default_cases(inventory.device)
+    peaks = _report_limits(inventory, as_json=as_json)
+    flags.skip_tokenizer_init = True
+    flags.max_model_len = flags.max_model_len or max(case.longest for case in cases)
+    for case in cases:
+        if case.longest > flags.max_model_len or case.batch > flags.max_num_seqs:
+            raise ValueError(f"{case} needs --max-model-len={case.longest} and --max-num-seqs={case.batch}, or more")
+    llm = flags.load(model)
+    value_bytes = 4 if llm._engine.dtype == "float32" else 2
+    floor = Floor(llm._config, value_bytes, peaks.bytes_per_second, peaks.flops_per_second)
+    for case in cases:
+        speeds = [case.measure(generator_of(llm)) for _ in range(1 + rounds)]
+        speed, limit = statistics.median(speeds[1:]), case.limit(floor)
+        figure = {"case": str(case), "tok_s": speed, "limit_tok_s": limit, "share_of_limit": speed / limit}
+        row = f"{case!s:<20}{speed:>12,.1f} tok/s{speed / limit:6.0%} of {limit:,.1f}"
+        print(json.dumps(figure) if as_json else row, flush=True)
 
 
 def _report_limits(inventory: _native.Inventory, *, as_json: bool) -> _native.Peaks:
