@@ -2,7 +2,7 @@
 
 #include "conformance/operands.h"
 #include "ops/flash_attn_varlen_func.h"
-#include "ops/flash_attn_with_kvcache.h"
+#include "ops/fused/rope_cache_attention.h"
 
 namespace tenon::conformance {
 namespace {
@@ -68,6 +68,15 @@ std::vector<Setup> setups() {
       {.name = "two-sided window", .keys = {150}, .queries = {90}, .head_dim = 16, .causal = false, .window = {3, 70}},
       {.name = "softcap", .keys = {80}, .queries = {6}, .softcap = 1.5, .lse = true},
       {.name = "alibi", .keys = {80, 33}, .queries = {6, 1}, .causal = false, .alibi = true, .lse = true},
+      {.name = "uneven decodes",
+       .keys = {900, 1, 0, 420},
+       .queries = {1, 1, 1, 1},
+       .heads = 7,
+       .kv_heads = 1,
+       .page = 16,
+       .window = {700, -1},
+       .lse = true},
+      {.name = "an unpaged decode", .keys = {70}, .queries = {1}, .heads = 8, .kv_heads = 1, .head_dim = 128},
       // Within what the linked libraries take: heads of 128, and pages of 256.
       {.name = "a padded step", .keys = {300, 1, 256, 0}, .queries = {1, 1, 0, 0}, .head_dim = 128, .page = 256},
       {.name = "a chunk", .keys = {270, 5}, .queries = {18, 5}, .heads = 2, .head_dim = 128, .page = 256},
@@ -204,10 +213,63 @@ void add_appending(std::vector<Case>& cases) {
   }
 }
 
+/// A sequence with no keys is padding, and has no slot.
+Call decoding(Operands& o, const Setup& s, bool normalizes) {
+  constexpr int64_t kPositions = 8;
+  const int64_t batch = std::ssize(s.keys);
+  const Cache cache = make_cache(o, s);
+  Lengths slots(batch, -1);
+  Lengths positions;
+  for (int64_t b = 0; b < batch; ++b) {
+    const auto last = static_cast<int64_t>(s.keys[b]) - 1;
+    if (last >= 0) slots[b] = static_cast<double>(get_int(cache.table.row(b), last / s.page) * s.page + last % s.page);
+    positions.push_back(static_cast<double>((last + kPositions) % kPositions));
+  }
+  const Tensor qkv = o.normal({batch, s.heads + 2 * s.kv_heads, s.head_dim});
+  const auto weight = [&] { return normalizes ? o.normal({s.head_dim}) : Tensor(); };
+  ops::RopeCacheAttention op{qkv.narrow(1, 0, s.heads),
+                             qkv.narrow(1, s.heads, s.kv_heads),
+                             qkv.narrow(1, s.heads + s.kv_heads, s.kv_heads),
+                             weight(),
+                             weight(),
+                             1e-6,
+                             o.list(kInt64, positions),
+                             o.filled(o.blank(kFloat32, {kPositions, s.head_dim}), 0.7),
+                             cache.keys,
+                             cache.values,
+                             o.list(kInt64, slots),
+                             o.list(kInt32, s.keys),
+                             cache.table,
+                             s.window,
+                             o.blank({batch, s.heads, s.head_dim})};
+  // As in a model, where a kernel may then start early.
+  for (Tensor* settled : {&op.query_norm_weight, &op.key_norm_weight, &op.positions, &op.cos_sin_cache,
+                          &op.slot_mapping, &op.cache_seqlens, &op.block_table}) {
+    settled->immutable = normalizes;
+  }
+  return op;
+}
+
+void add_decoding(std::vector<Case>& cases) {
+  Lengths many(35);
+  std::iota(many.begin(), many.end(), 0);
+  for (const Setup& setup : std::vector<Setup>{
+           {.name = "page edges", .keys = {1, 16, 0, 17, 65}, .head_dim = 128, .page = 16},
+           {.name = "many sequences", .keys = many, .heads = 1, .kv_heads = 1, .page = 16},
+           {.name = "long", .keys = {2500}, .heads = 3, .kv_heads = 1, .page = 48},
+           {.name = "windowed", .keys = {500, 9}, .heads = 16, .head_dim = 128, .page = 32, .window = {410, 0}}}) {
+    for (const bool normalizes : {false, true}) {
+      cases.push_back({text("{}, norm {}", setup.name, normalizes),
+                       [=](Operands& o) { return decoding(o, setup, normalizes); }, 2 * kAllowance});
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Case> attention_cases() {
   std::vector<Case> cases;
+  add_decoding(cases);
   add_appending(cases);
   for (const Setup& setup : setups()) {
     cases.push_back({setup.name, [=](Operands& o) { return varlen(o, setup); }, kAllowance});

@@ -179,6 +179,7 @@ void add_linear(Cases& cases) {
                            {{4, 96}, 48},
                            {{11, 72}, 2136},
                            {{16, 576}, 24},
+                           {{3, 7432}, 9},
                            {{33, 16}, 2128},
                            {{70, 264}, 136},
                            {{600, 24}, 72},
@@ -192,8 +193,14 @@ void add_linear(Cases& cases) {
                        }});
     }
   }
-  for (const Size& size :
-       {Size{{1, 1024}, 136}, {{2, 2312}, 20}, {{1, 64}, 9000}, {{258, 8}, 136}, {{257, 264}, 8}, {{2180, 8}, 136}}) {
+  for (const Size& size : {Size{{1, 1024}, 136},
+                           {{2, 2312}, 20},
+                           {{1, 64}, 9000},
+                           {{37, 264}, 72},
+                           {{70, 3080}, 8},
+                           {{258, 8}, 136},
+                           {{257, 264}, 8},
+                           {{2180, 8}, 136}}) {
     for (const bool gated : {false, true}) {
       if (!gated && size.input[0] > 256) continue;  // Those sizes are for Hopper's gated product.
       cases.push_back({text("{} to {}, gated {}", size.input, size.columns, gated),

@@ -66,6 +66,7 @@ ops::FusedExperts experts(Operands& o, const Setup& s, DType id_type, int64_t gl
 
 void add_experts(std::vector<Case>& cases) {
   for (const Setup& s : {Setup{1, 264, 40, 6, 2},
+                         {4, 456, 280, 3, 8},
                          {5, 33, 7, 3, 3},
                          {37, 72, 48, 4, 2},
                          {150, 8, 8, 2, 2},

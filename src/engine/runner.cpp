@@ -137,6 +137,7 @@ MemoryNeeds Runner::choose_layouts() {
   hidden_ = unplaced(dtype_, {largest.tokens, config().hidden_size});
   cos_sin_cache_ = unplaced(DType::kFloat32, {limits_.max_model_len, config().head_dim});
   vocabulary_rows_ = unplaced(DType::kInt32, {config().vocab_size});
+  cos_sin_cache_.immutable = true;
   kv_cache_ = unplaced_cache(1);
 
   Recorder recorder(*device_, selector_);

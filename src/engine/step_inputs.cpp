@@ -79,6 +79,10 @@ StepInputs::Tensors StepInputs::carve(const StepShape& shape) const {
   batch.positions = exchange_.carve(bytes, DType::kInt64, {shape.tokens});
   batch.slot_mapping = exchange_.carve(bytes, DType::kInt64, {shape.tokens});
   batch.block_table = exchange_.carve(bytes, DType::kInt32, {shape.decodes + shape.prompts, shape.pages});
+  // A copy writes these, and waits for every kernel before it.
+  for (Tensor* uploaded : {&batch.seqlens_k, &batch.positions, &batch.slot_mapping, &batch.block_table}) {
+    uploaded->immutable = true;
+  }
   return {picked_rows, batch, bytes};
 }
 

@@ -1,8 +1,7 @@
 #include "models/batch.h"
 
 #include "ops/flash_attn_varlen_func.h"
-#include "ops/flash_attn_with_kvcache.h"
-#include "ops/fused/qk_norm_rope_cache.h"
+#include "ops/fused/rope_cache_attention.h"
 
 namespace tenon {
 
@@ -10,24 +9,31 @@ Tensor attend(CallSink& sink, const Batch& batch, int layer, const AttentionInpu
   const Tensor& query = inputs.query;
   const Tensor key_cache = batch.kv_cache.select(0, layer).select(0, 0);
   const Tensor value_cache = batch.kv_cache.select(0, layer).select(0, 1);
-  sink.call(ops::QkNormRopeCache{query, inputs.key, inputs.value, inputs.query_norm, inputs.key_norm, inputs.epsilon,
-                                 batch.positions, batch.cos_sin_cache, key_cache, value_cache, batch.slot_mapping});
-
   const Tensor out = sink.temporary(query.dtype, query.shape);
   const ops::Window window = inputs.window ? ops::Window{*inputs.window - 1, 0} : ops::Window{-1, -1};
   // In one call, every single token would get as much of a kernel's grid as the longest chunk.
   const int64_t decodes = batch.num_decodes();
-  if (decodes > 0) {
-    sink.call(ops::FlashAttnWithKvcache{.q = query.narrow(0, 0, decodes).unflatten(0, 1),
-                                        .k_cache = key_cache,
-                                        .v_cache = value_cache,
-                                        .cache_seqlens = batch.seqlens_k,
-                                        .block_table = batch.block_table.narrow(0, 0, decodes),
-                                        .causal = true,
-                                        .window_size = window,
-                                        .out = out.narrow(0, 0, decodes).unflatten(0, 1)});
-  }
-  if (batch.num_prompts() > 0) {
+  ops::RopeCacheAttention decoding{query,
+                                   inputs.key,
+                                   inputs.value,
+                                   inputs.query_norm,
+                                   inputs.key_norm,
+                                   inputs.epsilon,
+                                   batch.positions,
+                                   batch.cos_sin_cache,
+                                   key_cache,
+                                   value_cache,
+                                   batch.slot_mapping,
+                                   batch.seqlens_k,
+                                   batch.block_table.narrow(0, 0, decodes),
+                                   window,
+                                   out.narrow(0, 0, decodes)};
+  if (batch.num_prompts() == 0) {
+    sink.call(decoding);
+  } else {
+    sink.call(decoding.rotation());
+    decoding.query = query.narrow(0, 0, decodes);
+    if (decodes > 0) sink.call(decoding.attention());
     const int64_t prompt_tokens = query.shape[0] - decodes;
     sink.call(ops::FlashAttnVarlenFunc{.q = query.narrow(0, decodes, prompt_tokens),
                                        .k = key_cache,

@@ -8,7 +8,7 @@ namespace {
 class CollectingSink final : public CallSink {
  public:
   explicit CollectingSink(Device& device) : device_(&device) {}
-  void call(Call call) override { calls.push_back(std::move(call)); }
+  void call(Call call) override { call.is_fused() ? call.decompose(*this) : calls.push_back(std::move(call)); }
   Tensor temporary(DType dtype, const Dims& shape) override {
     return Tensor::contiguous(*device_, nullptr, dtype, shape);
   }

@@ -37,6 +37,9 @@ double greatest_row_norm(const Tensor& tensor) {
 
 /// How many float32 units a result may lose before it is rounded.
 double float32_loss(const Call& call) {
+  double of_parts = 0;
+  for (const Call& part : call.parts()) of_parts = std::fmax(of_parts, float32_loss(part));
+  if (call.is_fused()) return of_parts;
   int64_t length = 1;
   Tensor queries;
   Tensor keys;

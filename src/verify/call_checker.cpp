@@ -1,5 +1,6 @@
 #include "verify/call_checker.h"
 
+#include "ops/fused/rope_cache_attention.h"
 #include "plan/host_mirror.h"
 #include "verify/allowed_error.h"
 
@@ -34,6 +35,16 @@ void fill_outputs(const Call& call, std::byte filling, Stream& stream) {
   }
 }
 
+/// Such a tensor is copied once and not compared. Lengths and pages are small enough to watch.
+bool is_weight(const Tensor& tensor) { return tensor.immutable && is_float(tensor.dtype); }
+
+/// A softmax magnifies a query that rounded the other way, so fused attention is judged on its own rotation.
+void attend_to_own_rotation(const Call& got, const Call& expected) {
+  auto args = got.args<ops::RopeCacheAttention>();
+  args.out = expected.args<ops::RopeCacheAttention>().out;
+  run_reference(args.attention());
+}
+
 }  // namespace
 
 void CallChecker::observe(const ObservedCall& observed) {
@@ -45,8 +56,8 @@ void CallChecker::observe(const ObservedCall& observed) {
 
   Call with_weights = *observed.call;
   const HostMirror weights(with_weights, stream,
-                           [](const Tensor& tensor) { return tensor.immutable && tensor.device != &host_device(); });
-  const auto can_change = [](const Tensor& tensor) { return !tensor.immutable; };
+                           [](const Tensor& tensor) { return is_weight(tensor) && tensor.device != &host_device(); });
+  const auto can_change = [](const Tensor& tensor) { return !is_weight(tensor); };
   Call given = with_weights;
   Call expected = with_weights;
   Call got = with_weights;
@@ -56,6 +67,8 @@ void CallChecker::observe(const ObservedCall& observed) {
   const HostMirror got_memory(got, stream, can_change);
   fill_outputs(expected, conformance::kPoison, *host_device().create_stream());
   run_reference(expected);
+  const bool rotates = got.name() == ops::RopeCacheAttention::kName;
+  if (rotates) attend_to_own_rotation(got, expected);
 
   Tally& tally = tallies[{observed.provider->op, observed.provider->name}];
   ++tally.calls;
@@ -63,8 +76,9 @@ void CallChecker::observe(const ObservedCall& observed) {
   const std::vector<Named> wanted = tensors_of(expected);
   for (size_t i = 0; i < wanted.size() && !has_found_fault_; ++i) {
     const auto& [field, tensor] = wanted[i];
-    if (tensor.immutable || (!field.is_written() && has_two_names(wanted, tensor))) continue;
-    conformance::Tolerance tolerance = field.is_written() ? allowed_error(given, tensor) : conformance::Tolerance();
+    if (is_weight(tensor) || (!field.is_written() && has_two_names(wanted, tensor))) continue;
+    conformance::Tolerance tolerance =
+        field.is_written() ? allowed_error(rotates ? got : given, tensor) : conformance::Tolerance();
     tolerance.skips_unwritten = field.role == Role::kOutput;
     const std::optional<conformance::Difference> worst = worst_difference(actual[i].tensor, tensor, tolerance);
     if (!worst) continue;

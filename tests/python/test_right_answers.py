@@ -90,21 +90,31 @@ def test_the_qwen3_shape_gives_the_same_64_tokens_in_float32_on_cuda(full_size):
     assert_right_in_float32(judge, results)
 
 
-@pytest.mark.parametrize("dtype", HALF_DTYPES)
-@pytest.mark.parametrize("batch", [1, 8, 20])
+def assert_right_at_batch(folder, dtype, batch, vocab_size):
+    """Each batch size has kernels of its own."""
+    llm = open_llm(folder, "cuda", dtype=dtype, skip_tokenizer_init=True, max_num_seqs=batch, max_model_len=512)
+    count = max(batch, 20)
+    prompts = random_prompts(*(20 + 6000 // count * i // count for i in range(count)), vocab_size=vocab_size)
+    assert_right_in_half(folder, "cuda", dtype, generate(llm, prompts, 2560 // count))
+
+
+@pytest.mark.parametrize(("dtype", "batch"), [(dtype, batch) for dtype in HALF_DTYPES for batch in (1, 8, 32, 128)])
 def test_the_qwen3_shape_errs_no_more_than_transformers_on_cuda(full_size, dtype, batch):
-    llm = open_llm(full_size, "cuda", dtype=dtype, skip_tokenizer_init=True, max_num_seqs=batch)
-    results = generate(llm, random_prompts(*range(20, 220, 10), vocab_size=150_000), 100)
-    assert_right_in_half(full_size, "cuda", dtype, results)
+    assert_right_at_batch(full_size, dtype, batch, 150_000)
 
 
-def test_the_qwen3_moe_shape_errs_no_more_than_transformers_on_cuda(tmp_path):
+@pytest.fixture(scope="module")
+def full_width_moe(tmp_path_factory):
     if not torch.cuda.is_available():
         pytest.skip("no GPU")
+    folder = tmp_path_factory.mktemp("qwen3-moe")
     # The defaults are Qwen3-30B-A3B's sizes.
     config = transformers.Qwen3MoeConfig(num_hidden_layers=2, vocab_size=20_000, head_dim=128, norm_topk_prob=True)
     with torch.device("cuda"):
-        seeded_model(config, deviation=0.02).bfloat16().save_pretrained(tmp_path)
-    llm = open_llm(tmp_path, "cuda", dtype="bfloat16", skip_tokenizer_init=True)
-    results = generate(llm, random_prompts(*range(100, 500, 25), vocab_size=20_000), 100)
-    assert_right_in_half(tmp_path, "cuda", "bfloat16", results)
+        seeded_model(config, deviation=0.02).bfloat16().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("batch", [1, 32, 128])
+def test_the_qwen3_moe_shape_errs_no_more_than_transformers_on_cuda(full_width_moe, batch):
+    assert_right_at_batch(full_width_moe, "bfloat16", batch, 20_000)

@@ -1,6 +1,7 @@
 """The trace says what ran."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -60,4 +61,4 @@ def test_the_kernels_that_cudas_profiler_records_are_those_of_the_trace(checkpoi
     launched = [event.name for event in on_device if not event.name.startswith(("Memcpy", "Memset"))]
     traced = [name for call in calls_in(tmp_path / "trace.json") for name in call["args"]["kernel"].split("+")]
     assert len(traced) > 4 * 3 * 6
-    assert [(ours, theirs) for ours, theirs in zip(traced, launched, strict=True) if f"::{ours}<" not in theirs] == []
+    assert traced == [re.search(r"::(\w+_kernel)[<(]", name)[1] for name in launched]

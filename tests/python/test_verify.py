@@ -107,7 +107,9 @@ def test_verify_names_every_fault_that_the_model_reaches(run, planted, loud_laye
 def test_no_false_alarm_on_the_native_providers(run, checkpoints, family, dtype):
     report = run("verify", "--model", checkpoints(family), "--dtype", dtype, "--strict")
     assert report["ok"], report
-    assert {"flash_attn_varlen_func", "flash_attn_with_kvcache", "argmax"} < {row["op"] for row in report["checked"]}
+    checked = {row["op"] for row in report["checked"]}
+    assert {"flash_attn_varlen_func", "argmax"} < checked
+    assert checked & {"flash_attn_with_kvcache", "rope_cache_attention"}
     report = run(
         "verify", "--model", checkpoints(family), "--dtype", dtype, "--against=transformers", "--max-tokens=24"
     )

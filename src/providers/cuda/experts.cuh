@@ -86,6 +86,8 @@ struct ExpertProduct {
   bool scaled;
 };
 
+Router router_of(const ops::FusedExperts& args, int tile_rows);
+
 /// The steps of one call, and its workspace.
 class ExpertSteps {
  public:

@@ -122,15 +122,19 @@ struct GroupedExperts : Kernel<ops::FusedExperts> {
 
 }  // namespace
 
+Router router_of(const ops::FusedExperts& args, int tile_rows) {
+  return {Index(args.topk_ids),
+          args.expert_map.data<int32_t>(),
+          args.expert_map ? args.expert_map.numel() : -1,
+          static_cast<int>(args.w1.shape[0]),
+          static_cast<int>(args.topk_ids.numel()),
+          static_cast<int>(args.topk_ids.shape[1]),
+          tile_rows};
+}
+
 ExpertSteps::ExpertSteps(const ops::FusedExperts& args, int tile_rows)
     : args_(&args),
-      router_{Index(args.topk_ids),
-              args.expert_map.data<int32_t>(),
-              args.expert_map ? args.expert_map.numel() : -1,
-              static_cast<int>(args.w1.shape[0]),
-              static_cast<int>(args.topk_ids.numel()),
-              static_cast<int>(args.topk_ids.shape[1]),
-              tile_rows},
+      router_(router_of(args, tile_rows)),
       column_bytes_(router_.choices * size_of(args.out.dtype)),
       choices_offset_(round_up(router_.num_tiles() * int64_t{sizeof(Tile)}, Buffer::kAlignment)),
       counts_offset_(choices_offset_ + router_.choices * int64_t{sizeof(int)}),

@@ -118,8 +118,29 @@ __device__ inline int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockD
 /// touches anything but immutable tensors. It also lets the next kernel start.
 __device__ inline void await_earlier_kernels() {
 #if defined(GPU_AWAIT_EARLIER_KERNELS)
+  GPU_START_NEXT_KERNEL();
   GPU_AWAIT_EARLIER_KERNELS();
 #endif
+}
+
+/// Likewise, but the next kernel starts only afterwards, so from its start it may read what the earlier ones wrote.
+__device__ inline void await_earlier_kernels_alone() {
+#if defined(GPU_AWAIT_EARLIER_KERNELS)
+  GPU_AWAIT_EARLIER_KERNELS();
+  GPU_START_NEXT_KERNEL();
+#endif
+}
+
+/// Whether this is the last of `blocks` to call it on one of the Tickets. If so, it sees what the others wrote before.
+__device__ inline bool arrives_last(unsigned* ticket, unsigned blocks) {
+  __syncthreads();
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = atomicInc(ticket, blocks - 1) == blocks - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(is_last ? 1 : 0) != 0;
 }
 
 struct Grid {

@@ -12,12 +12,16 @@ void tenon_register(tenon::Registry& registry) {
     if (traits().has_wgmma) {
       add_attention_wgmma(registry);
       add_fused_experts_wgmma(registry);
+      add_linear_wgmma_streaming(registry);
       add_linear_wgmma(registry);
     }
     add_blas_lt(registry);
-    add_linear_mma_tiled(registry);
+    if (!traits().has_wgmma) add_linear_mma_tiled(registry);
     add_linear_mma(registry);
+    if (traits().has_wgmma) add_linear_wgmma_invariant(registry);
+    add_attention_mma_decode(registry);
     add_attention_mma(registry);
+    add_fused_experts_mma_few(registry);
     add_fused_experts_mma(registry);
   }
   for (const auto add :

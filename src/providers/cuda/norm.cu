@@ -28,7 +28,7 @@ struct Held {
 /// normalize_row, to the bit, for a row that fits in `kPacks` for each thread, which loads them all at once.
 template <class P, int kPacks, class T = typename P::Element>
 __global__ void __launch_bounds__(kNormThreads)
-    rms_norm_held_kernel(Rows<T> out, Rows<T> input, Rows<T> residual, const T* weight, int size, float epsilon) {
+    rms_norm_kernel(Rows<T> out, Rows<T> input, Rows<T> residual, const T* weight, int size, float epsilon) {
   T* results = out[blockIdx.x];
   const T* inputs = input[blockIdx.x];
   T* sums = residual.data != nullptr ? residual[blockIdx.x] : nullptr;
@@ -72,9 +72,9 @@ template <class P>
 auto kernel_for(int size) {
   if constexpr (P::kSize > 1) {
     const int packs = ceil_div(size / P::kSize, kNormThreads);
-    if (packs <= 1) return rms_norm_held_kernel<P, 1>;
-    if (packs <= 2) return rms_norm_held_kernel<P, 2>;
-    if (packs <= 4) return rms_norm_held_kernel<P, 4>;
+    if (packs <= 1) return rms_norm_kernel<P, 1>;
+    if (packs <= 2) return rms_norm_kernel<P, 2>;
+    if (packs <= 4) return rms_norm_kernel<P, 4>;
   }
   return rms_norm_kernel<P>;
 }

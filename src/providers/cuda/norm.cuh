@@ -17,6 +17,24 @@ __device__ P add_packs(P left, const P& right) {
   return left;
 }
 
+/// Of a head whose halves `kLanes` lanes hold. Wider packs sum in the same order as a whole warp with packs of two, so
+/// the bits do not depend on the batch.
+template <int kLanes, class P>
+__device__ float sum_squares(const P& x, const P& y, bool active = true) {
+  float sums[P::kSize / 2];
+#pragma unroll
+  for (int j = 0; j < P::kSize; j += 2) {
+    const float squares = fmaf(x[j], x[j], x[j + 1] * x[j + 1]) + fmaf(y[j], y[j], y[j + 1] * y[j + 1]);
+    sums[j / 2] = warp_reduce<kLanes>(active ? squares : 0, Sum());
+  }
+#pragma unroll
+  for (int distance = P::kSize / 4; distance > 0; distance /= 2) {
+#pragma unroll
+    for (int j = 0; j < distance; ++j) sums[j] += sums[j + distance];
+  }
+  return sums[0];
+}
+
 /// The whole block writes rms_norm(input + residual) to `out`, and the rounded sum to `sum_out`.
 /// `residual`, `sum_out` and `weight` may be null, and the rows may alias.
 template <class P, class T = typename P::Element>

@@ -14,6 +14,17 @@ __device__ inline Key key_of(float value, uint32_t index) {
   return Key{order} << 32 | ~index;
 }
 
+/// Every lane gets the warp's greatest key.
+__device__ inline Key warp_max(Key key) {
+#if defined(GPU_WARP_MAX)
+  const auto order = static_cast<uint32_t>(key >> 32);
+  const uint32_t greatest = GPU_WARP_MAX(order);
+  return Key{greatest} << 32 | GPU_WARP_MAX(order == greatest ? static_cast<uint32_t>(key) : 0U);
+#else
+  return warp_reduce(key, Max());
+#endif
+}
+
 __device__ inline uint32_t index_of(Key key) { return ~static_cast<uint32_t>(key); }
 
 }  // namespace tenon::cuda

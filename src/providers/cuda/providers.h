@@ -24,12 +24,16 @@ void add_topk_softmax(Registry& registry);
 
 // Likewise in nvidia/.
 void add_attention_mma(Registry& registry);
+void add_attention_mma_decode(Registry& registry);
 void add_attention_wgmma(Registry& registry);
 void add_blas_lt(Registry& registry);
 void add_fused_experts_mma(Registry& registry);
+void add_fused_experts_mma_few(Registry& registry);
 void add_fused_experts_wgmma(Registry& registry);
 void add_linear_mma(Registry& registry);
 void add_linear_mma_tiled(Registry& registry);
 void add_linear_wgmma(Registry& registry);
+void add_linear_wgmma_invariant(Registry& registry);
+void add_linear_wgmma_streaming(Registry& registry);
 
 }  // namespace tenon::cuda

@@ -1,6 +1,6 @@
 #include "ops/attention.h"
 #include "ops/fused/qk_norm_rope_cache.h"
-#include "providers/cuda/kernel.cuh"
+#include "providers/cuda/norm.cuh"
 
 namespace tenon::cuda {
 namespace {
@@ -37,23 +37,6 @@ struct RopeCacheParams {
   float epsilon;
 };
 
-/// Wider packs sum in the same order as a whole warp with packs of two, so the bits do not depend on the batch.
-template <class P>
-__device__ float sum_squares(const P& x, const P& y, bool active) {
-  float sums[P::kSize / 2];
-#pragma unroll
-  for (int j = 0; j < P::kSize; j += 2) {
-    const float squares = fmaf(x[j], x[j], x[j + 1] * x[j + 1]) + fmaf(y[j], y[j], y[j + 1] * y[j + 1]);
-    sums[j / 2] = warp_reduce<kLanesInHead<P>>(active ? squares : 0, Sum());
-  }
-#pragma unroll
-  for (int distance = P::kSize / 4; distance > 0; distance /= 2) {
-#pragma unroll
-    for (int j = 0; j < distance; ++j) sums[j] += sums[j + distance];
-  }
-  return sums[0];
-}
-
 template <class P, class T = typename P::Element>
 __global__ void __launch_bounds__(kThreads) qk_norm_rope_cache_kernel(RopeCacheParams<T> p) {
   using Angles = Pack<float, P::kSize>;
@@ -84,7 +67,8 @@ __global__ void __launch_bounds__(kThreads) qk_norm_rope_cache_kernel(RopeCacheP
   const Angles cos = turns ? Angles::load(p.table + position * p.table_stride + i) : Angles{};
   const Angles sin = turns ? Angles::load(p.table + position * p.table_stride + half + i) : Angles{};
 
-  const float squares = p.query_norm != nullptr || p.key_norm != nullptr ? sum_squares(x, y, active) : 0;
+  const float squares =
+      p.query_norm != nullptr || p.key_norm != nullptr ? sum_squares<kLanesInHead<P>>(x, y, active) : 0;
   if (!active) return;
   if (weight != nullptr) {
     const float scale = rsqrtf(squares / static_cast<float>(p.head_dim) + p.epsilon);

@@ -1,8 +1,9 @@
 #include "ops/argmax.h"
 #include "ops/compute_topk_logprobs.h"
 #include "providers/cuda/order.cuh"
+#include "providers/cuda/tickets.h"
 
-// A block searches one row.
+// A block searches one row, or a part of one if argmax has few.
 namespace tenon::cuda {
 namespace {
 
@@ -10,17 +11,25 @@ constexpr int kThreads = kMaxBlockThreads;
 
 template <class P, class T = typename P::Element>
 __global__ void __launch_bounds__(kThreads)
-    argmax_kernel(int64_t* out, IndexMap outputs, const T* input, ops::Argmax::Search search) {
+    argmax_kernel(int64_t* out, IndexMap outputs, const T* input, ops::Argmax::Search search, Key* of_parts,
+                  unsigned* tickets) {
   await_earlier_kernels();
   const T* row = input + search.starts(blockIdx.x);
   Key best = 0;
 #pragma unroll 4
-  for (int64_t i = int64_t{threadIdx.x} * P::kSize; i < search.length; i += kThreads * P::kSize) {
+  for (int64_t i = (int64_t{blockIdx.y} * kThreads + threadIdx.x) * P::kSize; i < search.length;
+       i += int64_t{gridDim.y} * kThreads * P::kSize) {
     const P values = P::load(row + (P::kSize > 1 ? i : search.steps(i)));
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) best = max(best, key_of(values[j], i + j));
   }
   best = block_reduce(best, Max());
+  if (gridDim.y > 1) {
+    of_parts += blockIdx.x * gridDim.y;
+    if (threadIdx.x == 0) of_parts[blockIdx.y] = best;
+    if (!arrives_last(tickets + blockIdx.x, gridDim.y) || threadIdx.x >= kWarpSize) return;
+    best = warp_max(threadIdx.x < gridDim.y ? of_parts[threadIdx.x] : 0);
+  }
   if (threadIdx.x == 0) out[outputs(blockIdx.x)] = index_of(best);
 }
 
@@ -46,14 +55,19 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) out[outputs(blockIdx.x)] = index_of(first);
 }
 
-struct Argmax : Kernel<ops::Argmax> {
+class Argmax : public Kernel<ops::Argmax> {
+ public:
   static constexpr std::string_view kName = "argmax_kernel";
 
   static Refusal supports(const Op& args) {
     return args.search().length <= UINT32_MAX ? Refusal() : "searches at most 2^32 - 1 elements";
   }
 
-  static void run(const Op& args, const Launch& launch) {
+  explicit Argmax(const Op& args) : parts_(parts_for(args)), tickets_(parts_ > 1 ? args.out.numel() : 0) {
+    if (parts_ > 1) workspace_bytes = args.out.numel() * parts_ * int64_t{sizeof(Key)};
+  }
+
+  void run(const Op& args, const Launch& launch) const {
     if (args.input.dtype == DType::kFloat64) {
       return launch_kernel(argmax_of_doubles_kernel, {static_cast<unsigned>(args.out.numel()), kThreads}, launch,
                            args.out.data<int64_t>(), args.out.element_map(), args.input.data<double>(), args.search());
@@ -61,11 +75,21 @@ struct Argmax : Kernel<ops::Argmax> {
     const bool along_rows = args.dim && checked_axis(*args.dim, args.input) == args.input.rank() - 1;
     visit_pack(args.input.dtype, along_rows && have_wide_rows(args.input), [&](auto pack) {
       using P = decltype(pack);
-      launch_kernel(argmax_kernel<P>, {static_cast<unsigned>(args.out.numel()), kThreads}, launch,
-                    args.out.data<int64_t>(), args.out.element_map(), args.input.data<typename P::Element>(),
-                    args.search());
+      launch_kernel(argmax_kernel<P>, {dim3(args.out.numel(), parts_), kThreads}, launch, args.out.data<int64_t>(),
+                    args.out.element_map(), args.input.data<typename P::Element>(), args.search(),
+                    reinterpret_cast<Key*>(launch.workspace), tickets_.data());
     });
   }
+
+ private:
+  static int parts_for(const Op& args) {
+    constexpr int64_t kLeastPart = 8192;
+    const int64_t idle = traits().multiprocessors / std::max<int64_t>(args.out.numel(), 1);
+    return static_cast<int>(std::clamp<int64_t>(std::min(idle, args.search().length / kLeastPart), 1, kWarpSize));
+  }
+
+  int parts_;
+  Tickets tickets_;
 };
 
 template <class T>

@@ -1,9 +1,12 @@
 #include "ops/topk_softmax.h"
 #include "providers/cuda/order.cuh"
 
-// A warp routes one token. It works the softmax out again for each choice, so any number of experts needs no memory.
+// A warp routes one token. Its lanes hold the first experts, and work the others out again for each choice, so any
+// number of them needs no memory.
 namespace tenon::cuda {
 namespace {
+
+constexpr int kHeld = 4;
 
 struct Routing {
   float* weights;
@@ -24,36 +27,60 @@ __global__ void topk_softmax_kernel(const T* gating, Routing r) {
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
   if (token >= r.tokens) return;
   const T* logits = gating + token * r.experts;
+  float held_logits[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) held_logits[i] = logits[min(lane + i * kWarpSize, r.experts - 1)];
+  const auto for_each_held = [&](const auto& visit) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (lane + i * kWarpSize < r.experts) visit(i, lane + i * kWarpSize);
+    }
+  };
+  const auto for_each_other = [&](const auto& visit) {
+    for (int e = lane + kHeld * kWarpSize; e < r.experts; e += kWarpSize) visit(e, static_cast<float>(logits[e]));
+  };
+  const auto for_each = [&](const auto& visit) {
+    for_each_held([&](int i, int e) { visit(e, held_logits[i]); });
+    for_each_other(visit);
+  };
   float largest = -INFINITY;
-  for (int e = lane; e < r.experts; e += kWarpSize) largest = fmaxf(largest, static_cast<float>(logits[e]));
+  for_each([&](int /*e*/, float logit) { largest = fmaxf(largest, logit); });
   largest = warp_reduce(largest, Max());
   float total = 0;
-  for (int e = lane; e < r.experts; e += kWarpSize) total += expf(static_cast<float>(logits[e]) - largest);
+  for_each([&](int /*e*/, float logit) { total += expf(logit - largest); });
   total = warp_reduce(total, Sum());
-  const auto p = [&](int e) { return isnan(total) ? 0.0F : expf(static_cast<float>(logits[e]) - largest) / total; };
+  const auto p = [&](float logit) { return isnan(total) ? 0.0F : expf(logit - largest) / total; };
+  const auto key_for = [&](int e, float logit) { return key_of(p(logit) + (r.bias != nullptr ? r.bias[e] : 0.0F), e); };
+  Key held_keys[kHeld] = {};
+  for_each_held([&](int i, int e) { held_keys[i] = key_for(e, held_logits[i]); });
 
   const bool is_padding = r.is_padding != nullptr && r.is_padding[token] != 0;
   const int64_t first = token * r.count;
   Key limit = ~Key{0};
   float chosen_total = 0;
-  for (int j = 0; j < r.count; ++j) {
-    Key best = 0;
-    for (int e = lane; e < r.experts; e += kWarpSize) {
-      const Key key = key_of(p(e) + (r.bias != nullptr ? r.bias[e] : 0.0F), e);
-      if (key <= limit) best = max(best, key);
+  // A lane keeps one choice of each round, so that nothing but the search itself is serial.
+  for (int round = 0; round < r.count; round += kWarpSize) {
+    int expert = 0;
+    for (int j = round; j < min(r.count, round + kWarpSize); ++j) {
+      Key best = 0;
+      const auto consider = [&](Key key) { best = key <= limit ? max(best, key) : best; };
+#pragma unroll
+      for (const Key key : held_keys) consider(key);
+      for_each_other([&](int e, float logit) { consider(key_for(e, logit)); });
+      best = warp_max(best);
+      limit = best - 1;
+      if (j - round == lane) expert = static_cast<int>(index_of(best));
     }
-    best = warp_reduce(best, Max());
-    limit = best - 1;
-    const auto expert = static_cast<int>(index_of(best));
-    const float weight = p(expert);
-    chosen_total += weight;
-    // The lane that writes a weight is the one that later divides it.
-    if (j % kWarpSize != lane) continue;
-    r.weights[first + j] = weight;
+    const int j = round + lane;
+    const float weight = j < r.count ? p(logits[expert]) : 0;
+    chosen_total += warp_reduce(weight, Sum());
+    if (j >= r.count) continue;
+    const bool is_final = r.renormalize && r.count <= kWarpSize && chosen_total > 0;
+    r.weights[first + j] = is_final ? weight / chosen_total : weight;
     r.ids.set(first + j, is_padding ? -1 : expert);
     r.sources[first + j] = static_cast<int32_t>(j * r.tokens + token);
   }
-  if (!r.renormalize || chosen_total <= 0) return;
+  if (!r.renormalize || r.count <= kWarpSize || chosen_total <= 0) return;
   for (int j = lane; j < r.count; j += kWarpSize) r.weights[first + j] /= chosen_total;
 }
 

@@ -59,8 +59,12 @@ mcError_t start_kernel(Function* kernel, dim3 blocks, dim3 threads, void** argum
 #define GPU_CCL(name) nccl##name
 #define GPU_CCL_HEADER <nccl.h>
 
+#if __CUDA_ARCH__ >= 800
+#define GPU_WARP_MAX(value) __reduce_max_sync(UINT32_MAX, value)
+#endif
 #if __CUDA_ARCH__ >= 900
-#define GPU_AWAIT_EARLIER_KERNELS() asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory")
+#define GPU_AWAIT_EARLIER_KERNELS() asm volatile("griddepcontrol.wait;" ::: "memory")
+#define GPU_START_NEXT_KERNEL() asm volatile("griddepcontrol.launch_dependents;" ::: "memory")
 #endif
 
 namespace tenon::cuda {

@@ -96,28 +96,55 @@ struct Shared {
   Ring<kStages> value_ring;
 };
 
+/// Copies the piece that holds a sequence's last keys, and zeros to the end of the tile, because 0 * NaN would be NaN.
+/// The copy engine cannot, since it clips only at the end of an axis.
+template <class Tile>
+__device__ void load_tail(const Params& params, const Task& task, const ops::Heads& cache, Tile& tile, int first_key,
+                          int first_row) {
+  constexpr int kChunks = std::extent_v<Tile> * kSwizzleBytes / kWideBytes;
+  constexpr int kChunkDim = kWideBytes / sizeof(__half);
+  const Problem& p = params.problem;
+  const int chunk = lane_index() % kChunks;
+  const int rows = task.sequence.num_keys - first_key;
+  const auto place = rows > 0 ? p.locate(task.index, task.sequence.first_key + first_key) : Problem::Place{};
+  const __half* first = cache.at<__half>(place.block, place.row, task.kv_head);
+#pragma unroll 1
+  for (int row = lane_index() / kChunks; first_row + row < kKeys; row += kWarpSize / kChunks) {
+    const bool exists = row < rows && chunk * kChunkDim < p.head_dim;
+    copy_async(&tile[chunk / 8][swizzled(first_row + row, chunk % 8)],
+               first + (exists ? row * cache.row_stride + chunk * kChunkDim : 0), exists);
+  }
+  await_copies();
+  fence_async_proxy();
+  __syncwarp();
+}
+
 /// One warp copies a task's keys or values. A lane looks up the page of one piece of each tile.
 template <class Tile>
-__device__ void load_tiles(const Params& params, const Task& task, const TensorMap& map, Tile* tiles,
-                           Ring<kStages>& ring, int& step) {
+__device__ void load_tiles(const Params& params, const Task& task, const TensorMap& map, const ops::Heads& cache,
+                           Tile* tiles, Ring<kStages>& ring, int& step) {
   const int piece_keys = params.piece_keys;
   for (int tile = task.first_tile; tile < task.end_tile; ++tile, ++step) {
-    const int key = tile * kKeys + lane_index() * piece_keys % kKeys;
-    const int rows = Problem::clamp(task.sequence.num_keys - key, piece_keys);
-    const auto place = rows > 0 ? params.problem.locate(task.index, task.sequence.first_key + key) : Problem::Place{};
+    // Pieces are a power of two long.
+    const int whole_rows = Problem::clamp(task.sequence.num_keys - tile * kKeys, kKeys) & -piece_keys;
+    const int row = lane_index() * piece_keys;
+    const auto place = row < whole_rows
+                           ? params.problem.locate(task.index, task.sequence.first_key + tile * kKeys + row)
+                           : Problem::Place{};
     Barrier& full = ring.await_empty(step);
-    if (is_elected()) full.arrive_expecting(sizeof(Tile));
-    for (int piece = 0; piece * piece_keys < kKeys; ++piece) {
-      const int missing = __shfl_sync(kAllLanes, piece_keys - rows, piece);
-      const int end_row = __shfl_sync(kAllLanes, place.row + rows, piece);
+    for (int piece = 0; piece * piece_keys < whole_rows; ++piece) {
+      const int first_row = __shfl_sync(kAllLanes, place.row, piece);
       const int block = __shfl_sync(kAllLanes, place.block, piece);
       if (!is_elected()) continue;
 #pragma unroll
       for (int panel = 0; panel < static_cast<int>(std::extent_v<Tile>); ++panel) {
         load_box(&tiles[step % kStages][panel][piece * piece_keys * kSwizzleBytes], map,
-                 {panel * kPanelDim, missing, end_row, task.kv_head, block}, full);
+                 {panel * kPanelDim, first_row, task.kv_head, block}, full);
       }
     }
+    if (whole_rows < kKeys)
+      load_tail(params, task, cache, tiles[step % kStages], tile * kKeys + whole_rows, whole_rows);
+    if (is_elected()) full.arrive_expecting(whole_rows * static_cast<int>(sizeof(Tile) / kKeys));
   }
 }
 
@@ -143,7 +170,7 @@ __device__ void feed_queries_and_keys(const Params& params, Shared<kDim>& shared
       }
     }
     if (number >= queue_size) return;
-    load_tiles(params, task, params.keys, shared.keys, shared.key_ring, step);
+    load_tiles(params, task, params.keys, p.k, shared.keys, shared.key_ring, step);
     if (lane_index() == 0) number = static_cast<int>(gridDim.x) + atomicAdd(&params.queue->taken, 1);
     number = warp_uniform(number);
   }
@@ -158,7 +185,7 @@ __device__ void feed_values(const Params& params, Shared<kDim>& shared) {
     if (task.end_tile == 0) return;
     __syncwarp();
     shared.task_ring.release(round);
-    load_tiles(params, task, params.values, shared.values, shared.value_ring, step);
+    load_tiles(params, task, params.values, params.problem.v, shared.values, shared.value_ring, step);
   }
 }
 
@@ -302,11 +329,11 @@ class Consumer {
       for_each_in_row(scores_, half, [&](int j, float& s) { most[j % 2] = fmaxf(most[j % 2], s); });
       const float largest = fmaxf(running_.largest[half], warp_reduce<4>(fmaxf(most[0], most[1]), Max()) * to_base2);
       const float shift = shift_for(largest);
-      factors[half] = approximate_exp2(running_.largest[half] - shift);
+      factors[half] = fast_exp2(running_.largest[half] - shift);
       running_.largest[half] = largest;
       running_.total[half] *= factors[half];
       for_each_in_row(scores_, half, [&](int, float& s) {
-        s = approximate_exp2(fmaf(s, to_base2, -shift));
+        s = fast_exp2(fmaf(s, to_base2, -shift));
         running_.total[half] += s;
       });
     }
@@ -428,22 +455,17 @@ void visit_kernel(const Problem& problem, const Visitor& visitor) {
   });
 }
 
-/// Rows past a sequence's last key must arrive as zeros, because 0 * NaN would be NaN, but the copy engine clips only
-/// at the end of an axis. So two axes step through the rows, from one piece before the first: a box that starts at
-/// (missing, end row) holds the rows before `end row`, then `missing` rows of zeros.
 TensorMap cache_map(const Problem& p, const ops::Heads& cache, int piece_keys) {
-  const std::byte* start = static_cast<const std::byte*>(cache.data) - piece_keys * cache.row_stride * size_of(p.dtype);
-  return swizzled_map(start, p.dtype,
+  return swizzled_map(cache.data, p.dtype,
                       {{p.head_dim, 1, kPanelDim},
-                       {piece_keys, cache.row_stride, piece_keys},
-                       {p.page_size + 1, cache.row_stride, 1},
+                       {p.page_size, cache.row_stride, piece_keys},
                        {p.num_kv_heads, cache.head_stride, 1},
                        {p.num_blocks, cache.batch_stride, 1}});
 }
 
 class WgmmaAttention : public Kernel<ops::FlashAttnVarlenFunc> {
  public:
-  static constexpr std::string_view kName = "attention_wgmma_kernel";
+  static constexpr std::string_view kName = "attention_plan_kernel+attention_wgmma_kernel";
   /// Decode cuts the keys elsewhere, so a row's bits depend on the phase that computes it.
   static constexpr bool kBatchInvariant = false;
 

@@ -102,11 +102,6 @@ __device__ inline void signal_threads(int id, int threads) {
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
-__device__ inline float approximate_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 /// The barriers of a ring of stages in shared memory. Step n, counted from 0, uses stage n % kStages.
 template <int kStages>
 class Ring {
@@ -216,6 +211,12 @@ __device__ void load_box_for_cluster(void* shared, const TensorMap& map, const i
       " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(shared)),
       "l"(&map), "r"(barrier.address()), "r"(at[0]), "r"(at[1]), "h"(static_cast<uint16_t>((1 << kBlocks) - 1))
       : "memory");
+}
+
+/// Asks the L2 cache for the box of a map of four axes.
+__device__ inline void prefetch_box(const TensorMap& map, const int (&at)[4]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at[0]), "r"(at[1]),
+               "r"(at[2]), "r"(at[3]));
 }
 
 __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

@@ -1,6 +1,7 @@
 #include "ops/fused/add_norm_linear.h"
 #include "providers/cuda/norm.cuh"
 #include "providers/cuda/nvidia/linear_mma.cuh"
+#include "providers/cuda/tickets.h"
 
 // Products of few rows, which are bound by reading the weights. A block takes 8 or 16 columns, and each of its warps a
 // chain. Weights go from memory straight into fragments, and their first round starts before the previous kernel ends.
@@ -11,15 +12,18 @@ constexpr int kWarps = kChains;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kTileColumns = 8;
 constexpr int kLoadsInFlight = 8;
+constexpr int kDeepLoadsInFlight = 12;
+constexpr int kLeastDeep = 4096;
 static_assert(kThreads == kNormThreads, "fused and separate norms must sum in the same order");
 
 // Every block normalises all rows for itself, which only pays for very few.
 constexpr int kMostFusedRows = 2;
+constexpr int kFusedBlocksAtOnce = 3;  // On a multiprocessor.
 constexpr int kMostFusedBytes = 36 << 10;
 constexpr int kSharedRowPadding = 32;  // Puts neighbouring rows in different banks.
 
 /// One block's share of the product, kRows by kTiles * 8.
-template <class T, int kRows, int kTiles>
+template <class T, int kRows, int kTiles, int kLoads = kLoadsInFlight>
 class BlockProduct {
  public:
   /// Starts loading weights, and waits for earlier kernels.
@@ -30,8 +34,7 @@ class BlockProduct {
       weight_rows_[tile] = p_.weight[weight_row(tile, group_)];
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) load_weights(step, tile, first_k_ + step * kStepDepth);
-#pragma unroll
-      for (int step = kSteps; step < 2 * kSteps; ++step) {
+      for (int step = kSteps; step < 2 * kSteps && p_.prefetches; ++step) {
         if (first_k_ + step * kStepDepth < p_.depth) prefetch_to_l2(weight_rows_[tile] + first_k_ + step * kStepDepth);
       }
     }
@@ -61,7 +64,7 @@ class BlockProduct {
   }
 
  private:
-  static constexpr int kSteps = kLoadsInFlight / kTiles;
+  static constexpr int kSteps = kLoads / kTiles;
   static constexpr int kRowTiles = ceil_div(kRows, 16);
 
   __device__ int first_row() const { return static_cast<int>(blockIdx.y) * kRows; }
@@ -121,9 +124,9 @@ class BlockProduct {
   uint4 weights_[kSteps][kTiles];
 };
 
-template <class T, int kRows, int kTiles>
+template <class T, int kRows, int kTiles, int kLoads = kLoadsInFlight>
 __global__ void __launch_bounds__(kThreads, 2) linear_mma_kernel(const __grid_constant__ ProductParams<T> params) {
-  BlockProduct<T, kRows, kTiles>(params).run(params.input);
+  BlockProduct<T, kRows, kTiles, kLoads>(params).run(params.input);
 }
 
 template <class T>
@@ -137,7 +140,7 @@ struct NormParams {
 // The operator updates input and residual in place, yet every block reads them. So one more block, the last, waits
 // until the others have counted themselves done with reading, and then writes both.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, kFusedBlocksAtOnce)
     add_norm_linear_kernel(const __grid_constant__ ProductParams<T> p, const NormParams<T> norm) {
   using P = WidePack<T>;
   extern __shared__ uint4 shared_rows[];
@@ -191,8 +194,39 @@ struct MmaLinear : Kernel<ops::Linear> {
     // Two tiles read the input half as often, but only if that leaves a block for every multiprocessor.
     const int tiles = params.columns >= 2 * kTileColumns * traits().multiprocessors ? 2 : 1;
     const dim3 blocks(ceil_div(params.columns, tiles * kTileColumns), ceil_div(params.rows, kRows));
-    launch_kernel(tiles == 2 ? linear_mma_kernel<T, kRows, 2> : linear_mma_kernel<T, kRows, 1>, {blocks, kThreads},
-                  launch, params);
+    auto kernel = tiles == 2 ? linear_mma_kernel<T, kRows, 2> : linear_mma_kernel<T, kRows, 1>;
+    if constexpr (kRows == 8) {
+      if (tiles == 2 && params.depth >= kLeastDeep) kernel = linear_mma_kernel<T, kRows, 2, kDeepLoadsInFlight>;
+    }
+    prefer(kernel, Carveout::kOneOrTwoRows);
+    launch_kernel(kernel, {blocks, kThreads}, launch, params);
+  }
+};
+
+ops::Linear product_of(const ops::AddNormLinear& args) { return {args.input, args.weight, args.bias, args.out}; }
+
+unsigned blocks_for(const ops::AddNormLinear& args) {
+  return ceil_div(args.out.shape[-1], args.gated ? kTileColumns : 2 * kTileColumns);
+}
+
+/// For products of several waves of blocks, each of which would stop for the norm.
+struct NormThenLinear : Kernel<ops::AddNormLinear> {
+  static constexpr std::string_view kName = "rms_norm_kernel+linear_mma_kernel";
+
+  static Refusal supports(const Op& args) {
+    if (args.input.num_rows() > kMostFusedRows) return text("is for at most {} rows", kMostFusedRows);
+    if (blocks_for(args) <= unsigned{kFusedBlocksAtOnce} * traits().multiprocessors) return "is for more columns";
+    return MmaLinear::supports(product_of(args));
+  }
+
+  static void run(const Op& args, const Launch& launch) {
+    add_and_normalize({args.input, args.residual, args.norm_weight, args.epsilon}, launch);
+    visit_half_type(args.out.dtype, [&](auto element) {
+      using T = decltype(element);
+      const auto kernel = linear_mma_kernel<T, 8, 2>;
+      prefer(kernel, Carveout::kOneOrTwoRows);
+      launch_kernel(kernel, {blocks_for(args), kThreads}, launch, ProductParams<T>(product_of(args), args.gated));
+    });
   }
 };
 
@@ -209,31 +243,36 @@ class AddNormLinear : public Kernel<ops::AddNormLinear> {
     return MmaLinear::supports(product_of(args));
   }
 
-  explicit AddNormLinear(const Op& args) : readers_(args.input.device->allocate(sizeof(unsigned))) {}
+  explicit AddNormLinear(const Op& /*args*/) : readers_(1) {}
 
   void run(const Op& args, const Launch& launch) const {
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
       const ProductParams<T> params(product_of(args), args.gated);
       const NormParams<T> norm{Matrix<T>(args.residual), args.norm_weight.data<T>(), static_cast<float>(args.epsilon),
-                               reinterpret_cast<unsigned*>(readers_.data())};
-      const unsigned blocks = ceil_div(params.columns, args.gated ? kTileColumns : 2 * kTileColumns) + 1;
-      launch_kernel(add_norm_linear_kernel<T>, {blocks, kThreads, shared_bytes(args)}, launch, params, norm);
+                               readers_.data()};
+      const auto kernel = add_norm_linear_kernel<T>;
+      prefer(kernel, Carveout::kOneOrTwoRows);
+      launch_kernel(kernel, {blocks_for(args) + 1, kThreads, shared_bytes(args)}, launch, params, norm);
     });
   }
 
  private:
-  static ops::Linear product_of(const Op& args) { return {args.input, args.weight, args.bias, args.out}; }
-
   static size_t shared_bytes(const Op& args) {
     return args.input.num_rows() * (args.input.shape[-1] + kSharedRowPadding) * size_of(args.input.dtype);
   }
 
-  Buffer readers_;
+  Tickets readers_;
 };
 
 }  // namespace
 
-void add_linear_mma(Registry& registry) { registry.add_native<MmaLinear, AddNormLinear>(kDevice); }
+void add_linear_mma(Registry& registry) {
+  for (Provider provider : {native_provider<MmaLinear>(kDevice), native_provider<NormThenLinear>(kDevice),
+                            native_provider<AddNormLinear>(kDevice)}) {
+    provider.batch_invariant = !traits().has_wgmma;  // There, products of more rows sum in another order.
+    registry.add(std::move(provider));
+  }
+}
 
 }  // namespace tenon::cuda

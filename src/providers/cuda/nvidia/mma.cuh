@@ -34,6 +34,17 @@ __device__ uint32_t pack_pair(float low, float high) {
   }
 }
 
+/// Of an 8 x 8 matrix in one register of each lane.
+__device__ inline uint32_t transposed(uint32_t fragment) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
+  return fragment;
+}
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -58,6 +69,18 @@ __device__ inline void copy_async(void* shared, const void* global, bool valid) 
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                "r"(valid ? kWideBytes : 0)
                : "memory");
+#endif
+}
+
+/// Likewise for what is read once a step, and should be the first to leave the L2 cache.
+__device__ inline void copy_streaming(void* shared, const void* global, bool valid) {
+#if __CUDA_ARCH__ >= 800
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(valid ? kWideBytes : 0), "l"(policy)
+      : "memory");
 #endif
 }
 
@@ -88,6 +111,20 @@ template <class Function>
 void reserve_shared_memory(Function* kernel, size_t bytes) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
         "reserving shared memory");
+}
+
+/// The percentage of a multiprocessor's memory that is shared memory, the rest being L1. It changes only while the
+/// multiprocessor is idle, so kernels that are to overlap must agree.
+enum class Carveout : uint8_t {
+  kOneOrTwoRows = 43,  ///< Their weights go straight to registers, and loads in flight need room in L1.
+  kHalf = 57,
+  kAll = 100,
+};
+
+template <class Function>
+void prefer(Function* kernel, Carveout carveout) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, static_cast<int>(carveout)),
+        "dividing shared memory");
 }
 
 /// Loads weights that are read once a step, without letting them push the KV cache out of L2. The load is relaxed

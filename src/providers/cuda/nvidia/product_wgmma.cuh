@@ -119,7 +119,7 @@ class Consumer {
     if constexpr (kGated) {
       const float2 gates = unpack_pair<T>(held_[pair]);
       const float2 ups = unpack_pair<T>(held_[pair + kPairs / 2]);
-      const auto silu = [](float x) { return __fdividef(x, 1 + approximate_exp2(-x * kLog2OfE)); };
+      const auto silu = [](float x) { return __fdividef(x, 1 + fast_exp2(-x * kLog2OfE)); };
       const float2 activations = unpack_pair<T>(pack_pair<T>(silu(gates.x), silu(gates.y)));
       return pack_pair<T>(activations.x * ups.x, activations.y * ups.y);
     } else {

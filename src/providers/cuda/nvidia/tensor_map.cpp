@@ -29,7 +29,7 @@ bool is_mappable(const Tensor& tensor) {
   return tensor.numel() > 0 && tensor.has_aligned_rows(kLeastStrideBytes);
 }
 
-TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapAxis> axes) {
+TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapAxis> axes, Fetch fetch) {
   constexpr size_t kMostAxes = 5;
   static const auto encode = find_encoder();
   std::array<cuuint64_t, kMostAxes> sizes{};
@@ -44,10 +44,12 @@ TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapA
     box.at(rank++) = axis.box;
   }
   TensorMap map;
-  const CUresult status = encode(
-      &map, dtype == DType::kBFloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16, rank,
-      const_cast<void*>(data), sizes.data(), &stride_bytes[1], box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, dtype == DType::kBFloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16, rank,
+             const_cast<void*>(data), sizes.data(), &stride_bytes[1], box.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             fetch == Fetch::kOneLine ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw Error(text("cuda: making a tensor map failed with error {}", int{status}));
   return map;
 }

@@ -22,8 +22,12 @@ struct MapAxis {
 /// Whether a map can describe the tensor: it is not empty, and its rows are aligned to 16 bytes and step forward.
 bool is_mappable(const Tensor& tensor);
 
+/// How much of a row the L2 cache reads at once. Two lines suit boxes that walk along the rows.
+enum class Fetch : uint8_t { kOneLine, kTwoLines };
+
 /// For float16 or bfloat16 at an address that is a multiple of 16, with two to five axes, innermost first, none empty.
 /// A box's first axis is kSwizzleBytes long, and it lands in shared memory as a swizzled tile.
-TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapAxis> axes);
+TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapAxis> axes,
+                       Fetch fetch = Fetch::kOneLine);
 
 }  // namespace tenon::cuda

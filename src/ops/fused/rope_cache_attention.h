@@ -1,0 +1,64 @@
+#pragma once
+
+#include "ops/flash_attn_with_kvcache.h"
+#include "ops/fused/qk_norm_rope_cache.h"
+
+namespace tenon::ops {
+
+/// A step of decoding: qk_norm_rope_cache of one token for each sequence, then causal flash_attn_with_kvcache.
+/// A token's slot is negative, or else the last row of its own sequence and no row of another.
+/// If cache_seqlens is immutable, no running kernel writes the rows before the last either.
+struct RopeCacheAttention {
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  Tensor query_norm_weight;
+  Tensor key_norm_weight;
+  double epsilon = 0;
+  Tensor positions;
+  Tensor cos_sin_cache;
+  Tensor key_cache;
+  Tensor value_cache;
+  Tensor slot_mapping;
+  Tensor cache_seqlens;
+  Tensor block_table;
+  Window window_size = {-1, -1};
+  Tensor out;
+
+  static constexpr std::string_view kName = "rope_cache_attention";
+  static constexpr auto fields() {
+    using Op = RopeCacheAttention;
+    return std::tuple(field::in_out("query", &Op::query), field::in_out("key", &Op::key),
+                      field::input("value", &Op::value),
+                      field::input.optional("query_norm_weight", &Op::query_norm_weight),
+                      field::input.optional("key_norm_weight", &Op::key_norm_weight),
+                      field::attribute("epsilon", &Op::epsilon), field::input("positions", &Op::positions),
+                      field::input("cos_sin_cache", &Op::cos_sin_cache), field::in_out("key_cache", &Op::key_cache),
+                      field::in_out("value_cache", &Op::value_cache), field::input("slot_mapping", &Op::slot_mapping),
+                      field::input("cache_seqlens", &Op::cache_seqlens), field::input("block_table", &Op::block_table),
+                      field::attribute("window_size", &Op::window_size), field::output("out", &Op::out));
+  }
+
+  QkNormRopeCache rotation() const {
+    return {query,     key,           value,     query_norm_weight, key_norm_weight, epsilon,
+            positions, cos_sin_cache, key_cache, value_cache,       slot_mapping};
+  }
+
+  FlashAttnWithKvcache attention() const {
+    return {.q = query.unflatten(0, 1),
+            .k_cache = key_cache,
+            .v_cache = value_cache,
+            .cache_seqlens = cache_seqlens,
+            .block_table = block_table,
+            .causal = true,
+            .window_size = window_size,
+            .out = out.unflatten(0, 1)};
+  }
+
+  void decompose(CallSink& sink) const {
+    sink.call(rotation());
+    sink.call(attention());
+  }
+};
+
+}  // namespace tenon::ops

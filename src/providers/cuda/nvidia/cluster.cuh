@@ -1,0 +1,40 @@
+#pragma once
+
+#include "providers/cuda/nvidia/hopper.cuh"
+
+// A cluster is blocks that are neighbours in the grid, run at the same time, and can read each other's shared memory.
+namespace tenon::cuda {
+
+constexpr int kMostClusterBlocks = 8;
+
+/// Waits for every thread of the cluster that has not ended. It orders shared memory only, which saves a trip to L2.
+__device__ inline void meet_cluster() {
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;"
+      "barrier.cluster.wait.aligned; fence.acquire.sync_restrict::shared::cluster.cluster;" ::
+          : "memory");
+}
+
+/// The place of `shared` in the cluster's block `rank`.
+template <class T>
+__device__ const T* in_block(int rank, const T* shared) {
+  const T* place = nullptr;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(place) : "l"(shared), "r"(rank));
+  return place;
+}
+
+template <class Parameter>
+void launch_clusters(void (*kernel)(Parameter), const Grid& grid, dim3 cluster, const Launch& launch,
+                     const Parameter& argument) {
+  cudaLaunchAttribute attributes[2]{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {cluster.x, cluster.y, cluster.z};
+  const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
+                                  grid.shared_bytes, stream_of(launch),
+                                  attributes,        cluster.x * cluster.y * cluster.z > 1 ? 2U : 1U};
+  check(cudaLaunchKernelEx(&config, kernel, argument), "launching a kernel");
+}
+
+}  // namespace tenon::cuda
