@@ -54,7 +54,7 @@ struct alignas(kTileAlignment) Header {
 
 __host__ __device__ constexpr int stage_bytes(int block_rows) { return kTileBytes + block_rows * kSwizzleBytes; }
 
-__device__ void add(float4& totals, const float4& terms) {
+[[maybe_unused]] __device__ void add(float4& totals, const float4& terms) {
   totals = {totals.x + terms.x, totals.y + terms.y, totals.z + terms.z, totals.w + terms.w};
 }
 
