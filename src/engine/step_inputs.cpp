@@ -79,7 +79,7 @@ StepInputs::Tensors StepInputs::carve(const StepShape& shape) const {
   batch.positions = exchange_.carve(bytes, DType::kInt64, {shape.tokens});
   batch.slot_mapping = exchange_.carve(bytes, DType::kInt64, {shape.tokens});
   batch.block_table = exchange_.carve(bytes, DType::kInt32, {shape.decodes + shape.prompts, shape.pages});
-  // A copy writes these, and waits for every kernel before it.
+  // A copy writes these before the step is queued, so its kernels may read them early.
   for (Tensor* uploaded : {&batch.seqlens_k, &batch.positions, &batch.slot_mapping, &batch.block_table}) {
     uploaded->immutable = true;
   }
