@@ -27,8 +27,9 @@ from tenon._providers import PluginPath
 _POLL_SECONDS = 0.1
 _SECONDS_TO_EXIT = 10
 _STDERR = 2
+_LONGEST_SOCKET_FOLDER = 80  # A socket's path has at most 107 bytes.
 # A rank imports what this process would, and not what happens to lie in the current folder.
-_RANK_PROGRAM = "import sys; del sys.path[0]; from tenon._rank import Rank; Rank(sys.argv[1]).main()"
+_RANK_PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); import tenon._rank as r; r.Rank(sys.argv[1]).main()"
 
 # Open MPI's settings for one machine, unless the environment has others.
 _MPI_SETTINGS = {
@@ -39,6 +40,7 @@ _MPI_SETTINGS = {
     "orte_allowed_exit_without_sync": "1",
     "plm_rsh_agent": "false",  # So that ssh need not be installed.
     "pml": "ob1",
+    "rmaps_base_oversubscribe": "1",  # A scheduler such as Slurm may count the whole job as one slot.
 }
 
 
@@ -79,7 +81,11 @@ class RemoteLoop:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._replies: deque[queue.SimpleQueue[Any]] = deque()
         self._deliveries: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
-        with tempfile.TemporaryDirectory(prefix="tenon") as folder, socket.socket(socket.AF_UNIX) as listener:
+        parent = None if len(tempfile.gettempdirb()) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+        with (
+            tempfile.TemporaryDirectory(prefix="tenon", dir=parent) as folder,
+            socket.socket(socket.AF_UNIX) as listener,
+        ):
             listener.bind(os.path.join(folder, "ranks"))
             listener.listen(self._size)
             self._mpirun = _launch(self._size, listener.getsockname())
@@ -207,7 +213,7 @@ def _launch(size: int, address: str) -> "subprocess.Popen[bytes]":
     placement = ["-n", str(size), "--host", f"localhost:{size}", "--bind-to", "none"]
     return subprocess.Popen(
         [mpirun, "--allow-run-as-root", *placement, sys.executable, "-c", _RANK_PROGRAM, address],
-        env={**settings, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        env={**settings, "NCCL_SOCKET_IFNAME": "lo", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         stdin=subprocess.DEVNULL,
         stdout=_STDERR,
         start_new_session=True,  # Ctrl-C cancels a call, and must not end the ranks.

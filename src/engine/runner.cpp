@@ -25,6 +25,18 @@ Policy make_policy(const EngineOptions& options, Registry& registry, const Devic
   return policy;
 }
 
+/// Of the first values of the first and the last weights, which is enough to tell checkpoints of one shape apart.
+size_t fingerprint(const WeightTable& table, const WeightSource& source) {
+  constexpr int64_t kSampled = 64;
+  std::string bytes;
+  for (const Weight::Part& part : {table.front().parts.front(), table.back().parts.front()}) {
+    std::vector<float> values(std::min(kSampled, part.shape.product()));
+    source.read(part.name, 0, Tensor::contiguous(host_device(), values.data(), DType::kFloat32, {std::ssize(values)}));
+    bytes.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
+  }
+  return std::hash<std::string>()(bytes);
+}
+
 bool needs_awaited_token(const Chunk& chunk) {
   return chunk.sequence->awaits_token && has_penalties(chunk.sequence->params);
 }
@@ -92,10 +104,11 @@ void Runner::join_team(const Warn& warn) {
   Recorder recorder(*device_, selector_);
   recorder.call(ops::AllReduce{recorder.temporary(dtype_, {config().hidden_size})});
   const Recorder::Step& sum = recorder.steps().front();
-  team_->require_same(text("{}, {}, all_reduce on {}, {} layers of {}, {} tokens, limits {} {} {} {}, {} lanes",
-                           device_->name(), dtype_, sum.provider->kernel, config().num_layers, config().hidden_size,
-                           config().vocab_size, limits_.max_model_len, limits_.max_num_seqs,
-                           limits_.max_num_batched_tokens, limits_.block_size, lanes_.size()));
+  team_->require_same(
+      text("{}, {}, all_reduce on {}, {} layers of {}, {} tokens, weights {:x}, limits {} {} {} {}, {} lanes",
+           device_->name(), dtype_, sum.provider->kernel, config().num_layers, config().hidden_size,
+           config().vocab_size, fingerprint(weights_, *opened_.source), limits_.max_model_len, limits_.max_num_seqs,
+           limits_.max_num_batched_tokens, limits_.block_size, lanes_.size()));
   if (sum.provider->copies_to_host && sum.provider->slot == kNativeSlot && rank_.index == 0) {
     warn(text("the ranks' sums go through the host, which is slow ({})", sum.reason));
   }
@@ -247,8 +260,6 @@ void Runner::score_prompt(const Chunk& chunk, int64_t first_row) {
   }
 }
 
-// A step of decodes is one plan, and so one launch. Penalties need the last token on the host, so there the head
-// follows in `finish`, while the layers keep the device busy.
 // The host gives memory a huge page at a time, when it is first written. Left to the kernels, every thread would wait
 // for each layer's page in turn.
 void Runner::touch_new_blocks(const Schedule& schedule) {
@@ -265,6 +276,8 @@ void Runner::touch_new_blocks(const Schedule& schedule) {
   });
 }
 
+// A step of decodes is one plan, and so one launch. Penalties need the last token on the host, so there the head
+// follows in `finish`, while the layers keep the device busy.
 void Runner::start(const Schedule& schedule) {
   if (schedule.chunks.empty()) return;
   if (device_ == &host_device()) touch_new_blocks(schedule);

@@ -230,6 +230,26 @@ ip -n far -json -statistics link show end
     assert cable["stats64"]["tx"]["bytes"] > (len(PROMPT) + 7) * 7 * hidden_bytes
 
 
+def test_ranks_start_in_a_slurm_job_of_one_task_with_a_long_tmpdir_and_a_safe_path(checkpoint, tmp_path):
+    folder = tmp_path / ("long" * 25)
+    folder.mkdir()
+    (folder / "beside.py").touch()
+    (tmp_path / "plugin.py").write_text(
+        "import beside, tenon\ntenon.provider('add', name='idle', device='cpu')(lambda *arguments: None)"
+    )
+    env = {"SLURM_JOBID": "1", "SLURM_NODELIST": "localhost", "SLURM_TASKS_PER_NODE": "1", "PYTHONSAFEPATH": "1"}
+    env |= {"TMPDIR": str(folder), "PYTHONPATH": str(folder)}
+    done = run_tenon(*GENERATE[3:], "--model", checkpoint, "--plugin", tmp_path / "plugin.py", env=os.environ | env)
+    assert len(json.loads(done.stdout)["token_ids"]) == 8
+
+
+def test_under_mpirun_ranks_with_other_weights_are_refused(checkpoint):
+    rank = [*GENERATE, "--model", checkpoint]
+    command = [*MPIRUN[:-1], "1", *rank, ":", "-n", "1", *rank, "--load-format=dummy"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60, check=False)
+    assert (done.returncode != 0, "the ranks need the same model" in done.stderr) == (True, True)
+
+
 def test_under_mpirun_a_rank_that_dies_ends_the_rest(checkpoint):
     command = [*MPIRUN, sys.executable, "-m", "tenon", "serve", checkpoint, *FLAGS, "--port=0"]
     with subprocess.Popen(
