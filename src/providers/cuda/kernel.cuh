@@ -140,7 +140,7 @@ __device__ inline bool arrives_last(unsigned* ticket, unsigned blocks) {
     is_last = atomicInc(ticket, blocks - 1) == blocks - 1;
     __threadfence();
   }
-  return __syncthreads_or(is_last ? 1 : 0) != 0;
+  return __syncthreads_count(is_last ? 1 : 0) != 0;
 }
 
 struct Grid {

@@ -29,7 +29,7 @@ __global__ void topk_softmax_kernel(const T* gating, Routing r) {
   const T* logits = gating + token * r.experts;
   float held_logits[kHeld];
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) held_logits[i] = logits[min(lane + i * kWarpSize, r.experts - 1)];
+  for (int i = 0; i < kHeld; ++i) held_logits[i] = static_cast<float>(logits[min(lane + i * kWarpSize, r.experts - 1)]);
   const auto for_each_held = [&](const auto& visit) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -72,7 +72,7 @@ __global__ void topk_softmax_kernel(const T* gating, Routing r) {
       if (j - round == lane) expert = static_cast<int>(index_of(best));
     }
     const int j = round + lane;
-    const float weight = j < r.count ? p(logits[expert]) : 0;
+    const float weight = j < r.count ? p(static_cast<float>(logits[expert])) : 0;
     chosen_total += warp_reduce(weight, Sum());
     if (j >= r.count) continue;
     const bool is_final = r.renormalize && r.count <= kWarpSize && chosen_total > 0;

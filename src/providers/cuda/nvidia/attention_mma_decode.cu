@@ -85,7 +85,7 @@ __device__ Share find_share(const Params& params) {
       const int earlier = __shfl_up_sync(kAllLanes, end, distance);
       if (lane >= distance) end += earlier;
     }
-    const int owner = __ffs(static_cast<int>(__ballot_sync(kAllLanes, end > wanted))) - 1;
+    const int owner = __ffs(static_cast<int>(__ballot_sync(kAllLanes, end > wanted ? 1 : 0))) - 1;
     return {first + owner, wanted - __shfl_sync(kAllLanes, end - parts, owner), __shfl_sync(kAllLanes, parts, owner)};
   }
   return {-1, 0, 0};

@@ -35,7 +35,7 @@ struct Schedule {
   int block_rows;
   int stages;
   int prefetched_steps;  ///< Those past the ring go to the L2 cache.
-  Eviction eviction;
+  Eviction eviction = Eviction::kNormal;
 };
 
 template <class T>

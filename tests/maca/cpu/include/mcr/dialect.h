@@ -78,6 +78,16 @@ __device__ V atomicAdd(V* target, std::common_type_t<V> amount) {
   return __atomic_fetch_add(target, amount, __ATOMIC_RELAXED);
 }
 
+__device__ inline unsigned atomicInc(unsigned* target, unsigned most) {
+  unsigned old = __atomic_load_n(target, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(target, &old, old >= most ? 0 : old + 1, false, __ATOMIC_RELAXED,
+                                      __ATOMIC_RELAXED)) {
+  }
+  return old;
+}
+
+__device__ inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
 template <class V>
 __device__ V __shfl_xor_sync(uint64_t mask, V value, int distance, int width) {
   uint64_t bits = 0;
