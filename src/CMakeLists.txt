@@ -14,8 +14,10 @@ tenon_add_module(cpu ${cpu_sources})
 target_link_libraries(tenon_cpu PRIVATE hwy::hwy)
 # The kernels keep vectors in arrays, which rules out scalable targets. The others are not worth their compile time.
 set(unbuilt_targets HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)
-target_compile_definitions(tenon_cpu PRIVATE
-  "HWY_DISABLED_TARGETS=(${unbuilt_targets}$<$<BOOL:${TENON_SANITIZE}>:|HWY_SSE4>)")
+if(TENON_SANITIZE)
+  string(APPEND unbuilt_targets |HWY_SSE4)
+endif()
+target_compile_definitions(tenon_cpu PRIVATE "HWY_DISABLED_TARGETS=(${unbuilt_targets})")
 # Vectors load memory as other types.
 target_compile_options(tenon_cpu PRIVATE -fno-strict-aliasing)
 
