@@ -27,9 +27,13 @@ struct AddNormLinear {
                       field::attribute("gated", &Op::gated), field::output("out", &Op::out));
   }
 
+  FusedAddRmsNorm norm() const { return {input, residual, norm_weight, epsilon}; }
+  /// For a kernel that gates as it writes: if `gated`, its out is half as wide as linear's would be.
+  Linear product() const { return {input, weight, bias, out}; }
+
   void decompose(CallSink& sink) const {
     const Tensor projected = gated ? sink.temporary(out.dtype, input.shape.with(-1, weight.shape[0])) : out;
-    sink.call(FusedAddRmsNorm{input, residual, norm_weight, epsilon});
+    sink.call(norm());
     sink.call(Linear{input, weight, bias, projected});
     if (gated) sink.call(SiluAndMul{out, projected});
   }

@@ -163,22 +163,7 @@ __device__ void claim_registers() {
 enum class Eviction : uint64_t {
   kNormal = 0x1000000000000000,
   kFirst = 0x12F0000000000000,
-  kLast = 0x14F0000000000000,
 };
-
-/// Starts to copy contiguous bytes, which count toward `barrier`. Addresses and size are multiples of 16.
-__device__ inline void load_bulk(void* shared, const void* global, int bytes, Barrier& barrier,
-                                 Eviction eviction = Eviction::kNormal) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(barrier.address()), "l"(static_cast<uint64_t>(eviction))
-      : "memory");
-}
-
-__device__ inline void prefetch_bulk(const void* global, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-}
 
 /// Starts to copy the map's box at `at`, innermost axis first. What lies outside the tensor becomes zeros, and the
 /// whole box counts toward `barrier`. The map must be a __grid_constant__ parameter.
@@ -195,10 +180,9 @@ __device__ void load_box(void* shared, const TensorMap& map, const int (&at)[kRa
     TENON_LOAD_BOX("2d", "%4, %5", "r"(at[0]), "r"(at[1]));
   } else if constexpr (kRank == 3) {
     TENON_LOAD_BOX("3d", "%4, %5, %6", "r"(at[0]), "r"(at[1]), "r"(at[2]));
-  } else if constexpr (kRank == 4) {
-    TENON_LOAD_BOX("4d", "%4, %5, %6, %7", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
   } else {
-    TENON_LOAD_BOX("5d", "%4, %5, %6, %7, %8", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+    static_assert(kRank == 4);
+    TENON_LOAD_BOX("4d", "%4, %5, %6, %7", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
   }
 #undef TENON_LOAD_BOX
 }

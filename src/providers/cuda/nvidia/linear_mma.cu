@@ -203,8 +203,6 @@ struct MmaLinear : Kernel<ops::Linear> {
   }
 };
 
-ops::Linear product_of(const ops::AddNormLinear& args) { return {args.input, args.weight, args.bias, args.out}; }
-
 unsigned blocks_for(const ops::AddNormLinear& args) {
   return ceil_div(args.out.shape[-1], args.gated ? kTileColumns : 2 * kTileColumns);
 }
@@ -216,16 +214,16 @@ struct NormThenLinear : Kernel<ops::AddNormLinear> {
   static Refusal supports(const Op& args) {
     if (args.input.num_rows() > kMostFusedRows) return text("is for at most {} rows", kMostFusedRows);
     if (blocks_for(args) <= unsigned{kFusedBlocksAtOnce} * traits().multiprocessors) return "is for more columns";
-    return MmaLinear::supports(product_of(args));
+    return MmaLinear::supports(args.product());
   }
 
   static void run(const Op& args, const Launch& launch) {
-    add_and_normalize({args.input, args.residual, args.norm_weight, args.epsilon}, launch);
+    add_and_normalize(args.norm(), launch);
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
       const auto kernel = linear_mma_kernel<T, 8, 2>;
       prefer(kernel, Carveout::kOneOrTwoRows);
-      launch_kernel(kernel, {blocks_for(args), kThreads}, launch, ProductParams<T>(product_of(args), args.gated));
+      launch_kernel(kernel, {blocks_for(args), kThreads}, launch, ProductParams<T>(args.product(), args.gated));
     });
   }
 };
@@ -240,7 +238,7 @@ class AddNormLinear : public Kernel<ops::AddNormLinear> {
     }
     if (args.weight.numel() == 0) return "needs weights";
     if (!have_wide_rows(args.residual, args.norm_weight)) return "needs rows aligned to 16 bytes";
-    return MmaLinear::supports(product_of(args));
+    return MmaLinear::supports(args.product());
   }
 
   explicit AddNormLinear(const Op& /*args*/) : readers_(1) {}
@@ -248,7 +246,7 @@ class AddNormLinear : public Kernel<ops::AddNormLinear> {
   void run(const Op& args, const Launch& launch) const {
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
-      const ProductParams<T> params(product_of(args), args.gated);
+      const ProductParams<T> params(args.product(), args.gated);
       const NormParams<T> norm{Matrix<T>(args.residual), args.norm_weight.data<T>(), static_cast<float>(args.epsilon),
                                readers_.data()};
       const auto kernel = add_norm_linear_kernel<T>;

@@ -163,19 +163,17 @@ class WgmmaAddNormLinear : public Kernel<ops::AddNormLinear> {
   static constexpr bool kBatchInvariant = false;
 
   static Refusal supports(const Op& args) {
-    return args.gated ? WgmmaProduct<true>::supports(product_of(args)) : "is for a gated product";
+    return args.gated ? WgmmaProduct<true>::supports(args.product()) : "is for a gated product";
   }
 
-  explicit WgmmaAddNormLinear(const Op& args) : product_(product_of(args)) {}
+  explicit WgmmaAddNormLinear(const Op& args) : product_(args.product()) {}
 
   void run(const Op& args, const Launch& launch) const {
-    add_and_normalize({args.input, args.residual, args.norm_weight, args.epsilon}, launch);
-    product_.run(product_of(args), launch);
+    add_and_normalize(args.norm(), launch);
+    product_.run(args.product(), launch);
   }
 
  private:
-  static ops::Linear product_of(const Op& args) { return {args.input, args.weight, args.bias, args.out}; }
-
   WgmmaProduct<true> product_;
 };
 

@@ -368,19 +368,17 @@ class StreamingAddNormLinear : public Kernel<ops::AddNormLinear> {
 
   static Refusal supports(const Op& args) {
     if (!args.gated || args.out.shape[-1] % 8 != 0) return "is for a multiple of 8 gates";
-    return Product::refusal(product_of(args), kInvariant);
+    return Product::refusal(args.product(), kInvariant);
   }
 
-  explicit StreamingAddNormLinear(const Op& args) : product_(product_of(args), args.gated, kInvariant) {}
+  explicit StreamingAddNormLinear(const Op& args) : product_(args.product(), args.gated, kInvariant) {}
 
   void run(const Op& args, const Launch& launch) const {
-    add_and_normalize({args.input, args.residual, args.norm_weight, args.epsilon}, launch);
-    product_.run(product_of(args), launch);
+    add_and_normalize(args.norm(), launch);
+    product_.run(args.product(), launch);
   }
 
  private:
-  static ops::Linear product_of(const Op& args) { return {args.input, args.weight, args.bias, args.out}; }
-
   Product product_;
 };
 
