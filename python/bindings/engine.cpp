@@ -231,6 +231,7 @@ void bind_engine(nb::module_& module) {
     std::ignore = Shard(config, {.count = ranks});
     return config;
   });
+  module.def("choose_gpu", [] { return choose_gpu().visible_devices; });
   module.def("follow", &follow, WithoutGil());
   module.def("host_threads", [] { return host_threads(); });
   module.def("launched_rank", [] {

@@ -1,11 +1,15 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "lent_arguments.h"
+#include "plan/build_selection.h"
 #include "plan/libraries.h"
 #include "plan/plugins.h"
+#include "tenon/engine.h"
 
 // Lets the core call Python: providers that are functions, and the builder of modules. Python objects that the core
 // holds are never released, since it may outlast the interpreter.
@@ -64,6 +68,19 @@ void add_provider(nb::handle provider, const std::string& origin) {
       origin);
 }
 
+/// The operator and the name of each plug-in's provider that the options select.
+std::vector<std::pair<std::string, std::string>> selected_plugins(const EngineOptions& options) {
+  const Selection selection = user_selection(options.ops, options.ops_json);
+  std::vector<std::pair<std::string, std::string>> selected;
+  for (const Provider& provider : plugin_providers()) {
+    const Selection::Rule* rule = selection.find(provider.op);
+    if (provider.slot >= kFirstPluginSlot && rule != nullptr && rule->names(provider.slot)) {
+      selected.emplace_back(provider.op, provider.name);
+    }
+  }
+  return selected;
+}
+
 class PythonModuleBuilder final : public ModuleBuilder {
  public:
   Refusal obstacle(std::string_view library) const override {
@@ -86,6 +103,9 @@ void bind_python_providers(nb::module_& module) {
   for (const Library& library : libraries()) names.append(library.name);
   module.attr("LIBRARIES") = nb::tuple(names);
   module.def("plugin_generation", &plugin_generation);
+  module.def("selected_plugins", &selected_plugins);
+  module.def("has_provider",
+             [](std::string_view op, std::string_view name) { return slot_named(op, name).has_value(); });
   module.def("add_provider", &add_provider);
   module.def("load_plugin_library", &load_plugin_library);
 }

@@ -18,7 +18,7 @@ from tenon._frontend import Frontend, Prompt
 from tenon._hub import find_model
 from tenon._outputs import RequestOutput
 from tenon._providers import PluginPath, load_plugins_for_model
-from tenon._ranks import share_cores
+from tenon._ranks import take_share_of_machine
 from tenon._sampling import GenerationDefaults, SamplingParams
 from tenon._tokenizer import Tokenizer
 from tenon._vllm_arguments import check_vllm_arguments
@@ -82,6 +82,9 @@ class LLM:
             on_warning=logging.getLogger("tenon").warning,
         )
         assign_selection(options, ops)
+        is_rank = options.tensor_parallel_size > 1 and _native.launched_rank() is not None
+        if is_rank:
+            take_share_of_machine()
         plugin_paths = [plugins] if isinstance(plugins, str | os.PathLike) else list(plugins or [])
         load_plugins_for_model(plugin_paths, ops)
         if trace is not None:
@@ -91,10 +94,8 @@ class LLM:
             model, weights=load_format != "dummy", tokenizer=not skip_tokenizer_init, revision=revision
         )
         self._config = _native.check_config(folder, options.hf_overrides, options.tensor_parallel_size)
-        if tensor_parallel_size > 1 and _native.launched_rank() is not None:
-            share_cores()
-            if _native.follow(options):
-                raise SystemExit(0)  # The rest of the program is rank 0's.
+        if is_rank and _native.follow(options):
+            raise SystemExit(0)  # The rest of the program is rank 0's.
         text_folder = folder if tokenizer in (None, model) else find(tokenizer, weights=False, tokenizer=True)
         text_codec = None if skip_tokenizer_init else Tokenizer(text_folder)
         self._text_folder = None if skip_tokenizer_init else text_folder

@@ -12,7 +12,7 @@ from tenon import _native
 from tenon._arguments import assign
 from tenon._engine import PATIENCE_SECONDS
 from tenon._providers import load_plugins
-from tenon._ranks import fields_of, share_cores
+from tenon._ranks import fields_of, take_share_of_machine
 
 
 class Rank:
@@ -23,8 +23,7 @@ class Rank:
 
     def main(self) -> None:
         self._connection.send(_native.launched_rank())
-        settings, plugins = self._connection.recv()
-        threading.Thread(target=self._work, args=(settings, plugins), daemon=True).start()
+        threading.Thread(target=self._work, args=self._connection.recv(), daemon=True).start()
         with suppress(EOFError, OSError):
             while True:
                 method, arguments = self._connection.recv()
@@ -36,10 +35,11 @@ class Rank:
         sys.stdout.flush()
         os._exit(0)
 
-    def _work(self, settings: dict[str, Any], plugins: list[str]) -> None:
+    def _work(self, settings: dict[str, Any], plugins: list[str], selected: list[tuple[str, str]]) -> None:
         try:
-            share_cores()
+            take_share_of_machine()
             load_plugins(plugins)
+            _require_providers(selected)
             options = assign(_native.EngineOptions(), **settings, on_warning=lambda text: self._tell("warning", text))
             if _native.follow(options):
                 return
@@ -67,6 +67,15 @@ class Rank:
     def _tell(self, kind: str, content: object) -> None:
         with self._sending, suppress(OSError):
             self._connection.send((kind, content))
+
+
+def _require_providers(selected: list[tuple[str, str]]) -> None:
+    for op, name in selected:
+        if not _native.has_provider(op, name):
+            raise ValueError(
+                f"the provider {name!r} of {op} is registered only in your own process, but with tensor_parallel_size "
+                "above 1 the model runs in others: put it in a file, and list that in plugins=[...]"
+            )
 
 
 def _params(fields: dict[str, Any]) -> _native.SamplingParams:

@@ -50,8 +50,9 @@ def fields_of(native: object) -> dict[str, Any]:
     return {name: value for name, value in values.items() if not callable(value)}
 
 
-def share_cores() -> None:
-    """Gives this rank its part of the machine's threads, unless the user or mpirun has."""
+def take_share_of_machine() -> None:
+    """Gives this rank its GPU, and its part of the threads unless the user or mpirun has. It must precede plug-ins."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = _native.choose_gpu()  # PyTorch reads Python's copy of the environment.
     if "TENON_NUM_THREADS" not in os.environ and os.sched_getaffinity(0) == os.sched_getaffinity(os.getppid()):
         ranks = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1"))
         os.environ["TENON_NUM_THREADS"] = str(max(1, _native.host_threads() // ranks))
@@ -81,6 +82,7 @@ class RemoteLoop:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._replies: deque[queue.SimpleQueue[Any]] = deque()
         self._deliveries: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
+        settings = fields_of(options), [os.fspath(path) for path in plugins], _native.selected_plugins(options)
         parent = None if len(tempfile.gettempdirb()) <= _LONGEST_SOCKET_FOLDER else "/tmp"
         with (
             tempfile.TemporaryDirectory(prefix="tenon", dir=parent) as folder,
@@ -90,7 +92,7 @@ class RemoteLoop:
             listener.listen(self._size)
             self._mpirun = _launch(self._size, listener.getsockname())
             try:
-                self._accept(listener, (fields_of(options), [os.fspath(path) for path in plugins]))
+                self._accept(listener, settings)
                 while (news := self._receive())[0] != "ready":
                     options.on_load_progress(*news[1])
             except BaseException:

@@ -10,7 +10,9 @@ namespace {
 /// This process's part of a model, loaded.
 struct LoadedRunner {
   explicit LoadedRunner(const EngineOptions& options)
-      : team(options.tensor_parallel_size > 1 ? std::make_unique<Team>(options.tensor_parallel_size) : nullptr),
+      : team(options.tensor_parallel_size > 1
+                 ? std::make_unique<Team>(options.tensor_parallel_size, warning_handler(options.on_warning))
+                 : nullptr),
         runner(options, warning_handler(options.on_warning)) {
     runner.load(options, warning_handler(options.on_warning), team.get());
   }
@@ -41,6 +43,7 @@ bool follow(const EngineOptions& options) {
 std::vector<ExplainedCall> explain(const EngineOptions& options) {
   EngineOptions without_weights = options;
   without_weights.load_format = "dummy";
+  const ImaginedTeam team(options.tensor_parallel_size);
   return Runner(without_weights, warning_handler(options.on_warning)).explain();
 }
 

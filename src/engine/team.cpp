@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <set>
 #include <sstream>
 #include <utility>
 
@@ -28,6 +29,45 @@ std::vector<int64_t> of_each_rank(ProcessGroup& group, int64_t value) {
   return values;
 }
 
+/// The GPU of each of a machine's ranks. Those past the end have none.
+std::vector<std::string> gpus_of_ranks(int ranks) {
+  std::vector<std::string> gpus;
+  if (const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
+    std::istringstream list(visible);
+    for (std::string gpu; std::ssize(gpus) < ranks && std::getline(list, gpu, ',') && !gpu.empty();) {
+      gpus.push_back(gpu);
+    }
+  } else {
+    while (std::ssize(gpus) < ranks) gpus.push_back(text("{}", gpus.size()));
+  }
+  return gpus;
+}
+
+// Tenon, its libraries and plug-ins all use the first visible GPU. The others stay visible for direct transfers.
+GpuChoice put_own_gpu_first() {
+  const std::vector<std::string> gpus = gpus_of_ranks(launch_variable("LOCAL_SIZE").value_or(1));
+  GpuChoice choice;
+  if (const size_t place = launch_variable("LOCAL_RANK").value_or(0); place < gpus.size()) {
+    std::vector<std::string> order = {gpus[place]};
+    for (const std::string& gpu : gpus) {
+      if (std::ranges::count(order, gpu) == 0) order.push_back(gpu);
+    }
+    choice = {joined(order, ","), static_cast<int>(std::ranges::count(gpus, gpus[place]))};
+  }
+  setenv("CUDA_VISIBLE_DEVICES", choice.visible_devices.c_str(), /*replace=*/1);
+  return choice;
+}
+
+// A heartbeat among the ranks would not do: mpirun waits for the lost machine even after they have exited.
+void warn_without_keepalive(const Warn& warn) {
+  const bool is_open_mpi_4 = std::getenv("OMPI_MCA_orte_hnp_uri") != nullptr;
+  if (is_open_mpi_4 && std::getenv("OMPI_MCA_oob_tcp_keepalive_time") == nullptr) {
+    warn(
+        "by default, mpirun takes 8 minutes to notice a machine that vanishes. For under 30 seconds, give it "
+        "--mca oob_tcp_keepalive_time 3 --mca oob_tcp_keepalive_intvl 2");
+  }
+}
+
 }  // namespace
 
 std::optional<Rank> launched_rank() {
@@ -36,7 +76,20 @@ std::optional<Rank> launched_rank() {
   return index && count ? std::optional(Rank{*index, *count}) : std::nullopt;
 }
 
-Team::Team(int64_t size) : ranks_on_machine_(launch_variable("LOCAL_SIZE").value_or(1)) {
+const GpuChoice& choose_gpu() {
+  static const GpuChoice choice = put_own_gpu_first();
+  return choice;
+}
+
+ImaginedTeam::ImaginedTeam(int size) {
+  constexpr int kMostOnOneMachine = 1024;  // The size has not been checked yet.
+  const std::vector<std::string> gpus = gpus_of_ranks(std::min(size, kMostOnOneMachine));
+  imagined_.rank.count = size;
+  imagined_.shares_gpus = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
+  set_process_group(&imagined_);
+}
+
+Team::Team(int64_t size, const Warn& warn) : ranks_on_machine_(launch_variable("LOCAL_SIZE").value_or(1)) {
   const std::optional<Rank> rank = launched_rank();
   require(rank.has_value(), "tensor_parallel_size={0} needs the program to run under Open MPI's `mpirun -n {0}`", size);
   require(rank.value().count == size, "tensor_parallel_size is {}, but mpirun started {} ranks", size,
@@ -46,30 +99,12 @@ Team::Team(int64_t size) : ranks_on_machine_(launch_variable("LOCAL_SIZE").value
       "tensor_parallel_size={} needs Open MPI, which was not found when Tenon was built: install it (libopenmpi-dev "
       "and openmpi-bin on Debian), and then Tenon again",
       size);
-  choose_gpu();
+  const int ranks_on_gpu = choose_gpu().num_sharing;
   Registry unused;
   load_module(unused, "mpi");
   group_ = &process_group();
-  group_->shares_gpus = std::ranges::max(of_each_rank(*group_, ranks_on_gpu_)) > 1;
-}
-
-// Tenon, its libraries and plug-ins all use the first visible GPU. The others stay visible for direct transfers.
-void Team::choose_gpu() {
-  const int place = launch_variable("LOCAL_RANK").value_or(0);
-  std::vector<std::string> gpus;
-  if (const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
-    std::istringstream list(visible);
-    for (std::string gpu; std::getline(list, gpu, ',');) gpus.push_back(gpu);
-  } else {
-    while (std::ssize(gpus) < ranks_on_machine_) gpus.push_back(text("{}", gpus.size()));
-  }
-  gpus.resize(ranks_on_machine_);  // An empty name hides every GPU from a rank that has none.
-  std::vector<std::string> order = {gpus.at(place)};
-  if (!order[0].empty()) ranks_on_gpu_ = static_cast<int>(std::ranges::count(gpus, order[0]));
-  for (const std::string& gpu : gpus) {
-    if (!order[0].empty() && !gpu.empty() && std::ranges::count(order, gpu) == 0) order.push_back(gpu);
-  }
-  setenv("CUDA_VISIBLE_DEVICES", joined(order, ",").c_str(), /*replace=*/1);
+  group_->shares_gpus = std::ranges::max(of_each_rank(*group_, ranks_on_gpu)) > 1;
+  if (group_->rank.index == 0 && ranks_on_machine_ < size) warn_without_keepalive(warn);
 }
 
 void Team::require_same(const std::string& settings) const {

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 
+import tenon
 from serving import Server, wait_until
 from support import (
+    ROOT,
     assert_right_in_float32,
     assert_right_in_half,
     generate,
@@ -117,6 +119,47 @@ def test_explain_shows_the_collectives_and_needs_no_other_rank(checkpoint, devic
     assert {call["kernel"] for call in calls if call["op"].startswith("all_")} == {"mpi" if device == "cpu" else "nccl"}
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("flags", "is_shared", "kernels"),
+    [
+        (["--tp=2", "--deterministic"], False, ("nccl", "nccl")),
+        (["--tp=4", "--deterministic"], False, ("mpi", "nccl")),
+        (["--tp=2"], True, ("mpi", "mpi")),
+    ],
+)
+def test_explain_shows_when_collectives_go_through_the_host(checkpoint, device, flags, is_shared, kernels):
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": f"{first},{first}" if is_shared else first}
+    calls = json.loads(
+        run_tenon("explain", "--model", checkpoint, "--device", device, *flags, "--json", env=env).stdout
+    )
+    shown = {(call["op"], call["kernel"]) for call in calls if call["op"].startswith("all_")}
+    assert shown == set(zip(("all_reduce", "all_gather"), kernels, strict=True))
+
+
+@pytest.mark.parametrize("launcher", [[], MPIRUN], ids=["started by Tenon", "under mpirun"])
+def test_a_rank_has_its_gpu_before_its_plugins_load(checkpoint, tmp_path, launcher):
+    (tmp_path / "plugin.py").write_text("""
+import os, pathlib, tenon
+
+rank = os.environ.get("OMPI_COMM_WORLD_RANK")
+pathlib.Path(__file__).with_name(f"rank {rank}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+tenon.provider("add", name="idle", device="cpu")(lambda *arguments: None)
+""")
+    command = [*launcher, *GENERATE, "--model", checkpoint, "--plugin", tmp_path / "plugin.py"]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "5,7,9"}
+    subprocess.run(command, stdin=subprocess.DEVNULL, check=True, timeout=60, env=env)
+    assert [(tmp_path / f"rank {rank}").read_text() for rank in (0, 1)] == ["5,7", "7,5"]
+
+
+def test_a_provider_that_only_this_process_has_is_refused_with_the_remedy(checkpoint):
+    tenon.provider("all_gather", name="homebound", device="cpu")(lambda *arguments: None)
+    with pytest.raises(ValueError, match=r"'homebound' of all_gather is registered only in your own .* plugins="):
+        open_llm(checkpoint, tensor_parallel_size=2, ops={"all_gather": {"implementations": ["homebound"]}})
+    assert ranks_under(os.getpid()) == []
+
+
 def test_what_cannot_be_split_or_started_is_refused(checkpoints, monkeypatch):
     with pytest.raises(ValueError, match=r"size=3 cannot split .* 6 attention heads and 2 KV heads.*: 1, 2, 6$"):
         open_llm(checkpoints("llama"), tensor_parallel_size=3)
@@ -197,8 +240,10 @@ def test_a_server_and_its_ranks_end_together(checkpoint, victim):
         wait_until(lambda: have_ended(everyone), 30)
 
 
-def test_under_mpirun_ranks_in_separate_network_namespaces_answer_once(checkpoint, tmp_path):
-    """Two machines, as MPI sees it: each has its own name and network, and a virtual cable joins them."""
+@pytest.fixture
+def on_two_machines(tmp_path):
+    """Makes the command of a script in which "$@" runs a rank on each of two machines, as MPI sees it: each has its own
+    name and network, and a virtual cable joins them."""
     isolated = ["unshare", "--map-root-user", "--net", "--mount"]
     probe = subprocess.run([*isolated, "ip", "link", "add", "near", "type", "veth"], check=False, capture_output=True)
     if probe.returncode != 0:
@@ -209,7 +254,7 @@ shift
 exec ip netns exec far unshare --uts sh -c "hostname far; $*"
 """)
     agent.chmod(0o755)
-    script = """
+    cabling = """
 mount -t tmpfs none /run
 ip netns add far
 ip link add near type veth peer name end netns far
@@ -217,17 +262,47 @@ ip address add 192.0.2.1/24 dev near
 ip -n far address add 192.0.2.2/24 dev end
 for link in lo near; do ip link set $link up; done
 for link in lo end; do ip -n far link set $link up; done
-"$@"
-ip -n far -json -statistics link show end
 """
     places = ["--host", "localhost,192.0.2.2", "--mca", "plm_rsh_agent", agent, "--mca", "btl", "self,tcp"]
-    command = [*isolated, "sh", "-ec", script, "sh", *MPIRUN, *places, *GENERATE, "--ignore-eos", "--model", checkpoint]
+    return lambda script, *words: [*isolated, "sh", "-ec", cabling + script, "sh", *MPIRUN, *places, *words]
+
+
+def test_under_mpirun_ranks_in_separate_network_namespaces_answer_once(checkpoint, on_two_machines):
+    script = '"$@"; ip -n far -json -statistics link show end'
+    command = on_two_machines(script, *GENERATE, "--ignore-eos", "--model", checkpoint)
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
     assert done.returncode == 0, done.stderr
     answer, (cable,) = map(json.loads, done.stdout.splitlines())
     assert answer["token_ids"] == judge_greedy(open_judge(checkpoint), PROMPT, 8)
     hidden_bytes = 192 * 4
     assert cable["stats64"]["tx"]["bytes"] > (len(PROMPT) + 7) * 7 * hidden_bytes
+    (advice,) = re.findall(r"a machine that vanishes.* (--mca .* --mca .*)", done.stderr)
+    assert advice in (ROOT / "docs/parallelism.md").read_text()
+
+
+def test_under_mpirun_a_machine_that_vanishes_ends_the_ranks_on_both_sides(checkpoint, on_two_machines):
+    """The advised settings, shortened from 21 seconds to 2."""
+    keepalive = [word for name in ("time", "intvl", "probes") for word in ("--mca", f"oob_tcp_keepalive_{name}", "1")]
+    script = '"$@" </dev/null & read _; ip netns pids far | xargs echo far:; ip -n far link set end down; wait $!'
+    command = on_two_machines(
+        script, *keepalive, sys.executable, "-m", "tenon", "serve", checkpoint, *FLAGS, "--port=0"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, **pipes, text=True, start_new_session=True) as shell:
+        try:
+            assert "Serving" in next(line for line in shell.stdout if "Serving" in line or "vanishes" in line)
+            near = ranks_under(shell.pid)
+            with pytest.raises(subprocess.TimeoutExpired):  # An idle engine is not a dead one.
+                shell.wait(2.5)
+            log = shell.communicate("\n", timeout=30)[0]
+        except BaseException:
+            os.killpg(shell.pid, signal.SIGTERM)
+            raise
+    assert shell.returncode != 0
+    assert re.search(r"lost communication.*192\.0\.2\.2", log, re.DOTALL), log
+    far = re.search(r"far: (.*)", log)[1].split()
+    assert (len(near), len(far) >= 2) == (1, True)
+    wait_until(lambda: have_ended(near + far), 10)
 
 
 def test_ranks_start_in_a_slurm_job_of_one_task_with_a_long_tmpdir_and_a_safe_path(checkpoint, tmp_path):
