@@ -40,8 +40,9 @@ enum class RopeAlgo : uint8_t { kGptJ, kGptNeox };
 /// allocated by the caller and comes first, as in ATen's `_out` functions. A bad call throws InvalidInput.
 /// Use it from one thread at a time.
 class Operators {
- public:
   using T = const TensorView&;
+
+ public:
   using Window = std::array<int64_t, 2>;
 
   explicit Operators(const OperatorOptions& options = {});

@@ -7,14 +7,42 @@ or slot of the only provider to try, and `stream`, the handle of the GPU stream 
 import secrets
 from typing import Any, TypeAlias
 
-from tenon._adapters import RoPE as RoPE
-from tenon._adapters import RopeAlgo as RopeAlgo
-from tenon._adapters import random_sample as random_sample
-from tenon._adapters import rope as rope
-from tenon._adapters import select_last_token_hidden as select_last_token_hidden
-from tenon._adapters import topksoftmax as topksoftmax
+from tenon._adapters import RoPE, RopeAlgo, random_sample, rope, select_last_token_hidden, topksoftmax
 from tenon._arguments import refuse_unsupported
 from tenon._native import ops as _ops
+
+__all__ = [
+    "RoPE",
+    "RopeAlgo",
+    "add",
+    "adjust_logits",
+    "all_gather",
+    "all_reduce",
+    "argmax",
+    "compute_topk_logprobs",
+    "copy_",
+    "embedding",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "fused_add_rms_norm",
+    "fused_experts",
+    "gemm",
+    "index_select",
+    "linear",
+    "random_sample",
+    "reshape_and_cache_flash",
+    "rms_norm",
+    "rope",
+    "rotary_embedding",
+    "sample_tokens",
+    "select_last_token_hidden",
+    "select_last_token_hidden_",
+    "silu_and_mul",
+    "top_k_top_p_quantile",
+    "top_k_top_p_sampling_from_logits",
+    "topk_softmax",
+    "topksoftmax",
+]
 
 _Tensor: TypeAlias = Any
 _Provider: TypeAlias = str | int | None
