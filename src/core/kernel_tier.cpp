@@ -9,7 +9,8 @@
 namespace tenon {
 
 KernelTier kernel_tier() {
-  constexpr auto kNames = std::to_array<std::string_view>({"portable", "sse4", "avx2", "avx512", "avx512bf16", "amx"});
+  constexpr auto kNames =
+      std::to_array<std::string_view>({"portable", "sse4", "avx2", "avx512", "avx512bf16", "amx", "ampere"});
   const char* setting = std::getenv("TENON_KERNELS");
   if (setting == nullptr || *setting == '\0') return KernelTier::kBest;
   const auto* found = std::ranges::find(kNames, setting);

@@ -72,11 +72,12 @@ def test_verify_raises_no_false_alarm_on_cuda(library, checkpoint, tmp_path):
 
 
 @needs_gpu
-def test_a_model_on_the_portable_tier_is_right_on_cuda():
+@pytest.mark.parametrize("tier", ["portable", "ampere"])
+def test_a_model_on_a_lower_tier_is_right_on_cuda(tier):
     files = [ROOT / "tests/python/test_right_answers.py", ROOT / "tests/python/test_determinism.py"]
     tests = [*files, "-k", "cuda and (bits_depend or half_types and qwen3-)"]
     command = [sys.executable, "-m", "pytest", "-q", *tests]
-    subprocess.run(command, check=True, env=os.environ | {"TENON_KERNELS": "portable"})
+    subprocess.run(command, check=True, env=os.environ | {"TENON_KERNELS": tier})
 
 
 LARGE_PAGES = """

@@ -13,6 +13,7 @@ Traits read_traits() {
   int architecture = 0;
   if constexpr (kIsNvidia) architecture = nvidia_architecture(properties);
   if (kernel_tier() == KernelTier::kPortable) architecture = 0;
+  if (kernel_tier() == KernelTier::kAmpere) architecture = std::min(architecture, 80);
   bool has_wgmma = false;
   if constexpr (kIsNvidia) has_wgmma = architecture == 90 && was_compiled_with_wgmma();
   return {properties.multiProcessorCount, architecture >= 80, architecture >= 90, has_wgmma};

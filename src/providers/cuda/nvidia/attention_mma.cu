@@ -142,7 +142,6 @@ struct RopeAttention : Kernel<ops::RopeCacheAttention> {
 
   static Refusal supports(const Op& args) {
     if (num_groups(args.attention().problem()) > traits().multiprocessors) return "is for fewer sequences";
-    if (!traits().has_dependent_launch) return "needs dependent launch";
     const Refusal refusal = refusal_for_rotation(args);
     return refusal ? refusal : MmaAttention<ops::FlashAttnWithKvcache>::supports(args.attention());
   }
@@ -171,7 +170,7 @@ struct MmaSplitting {
 
 void add_attention_mma(Registry& registry) {
   add_attention<MmaAttention, MmaSplitting>(registry);
-  registry.add_native<RopeAttention>(kDevice);
+  if (traits().has_dependent_launch) registry.add_native<RopeAttention>(kDevice);
 }
 
 }  // namespace tenon::cuda
