@@ -57,14 +57,16 @@ const Schedule& Scheduler::schedule() {
   }
   const bool is_short_of_blocks = totals_.num_preemptions > earlier_preemptions;
   while (!is_short_of_blocks && budget > 0 && admit_next()) budget -= add_chunk(running_.back(), budget);
+  // A device takes rows in order, and a long one that started last would run on alone.
+  std::ranges::sort(std::span(schedule_.chunks).first(schedule_.num_decodes), {},
+                    [](const Chunk& chunk) { return std::pair(-chunk.end(), chunk.sequence->id); });
   return schedule_;
 }
 
 void Scheduler::advance() {
-  auto next = running_.begin();  // The chunks are those of the running sequences, in order.
   for (int64_t row = 0; row < std::ssize(schedule_.chunks); ++row) {
     const Chunk& chunk = schedule_.chunks[row];
-    const auto sequence = next++;
+    Sequence* const sequence = chunk.sequence;
     const bool samples = chunk.samples();
     sequence->num_computed = chunk.end();
     publish_blocks(*sequence, sequence->num_computed);
@@ -74,7 +76,7 @@ void Scheduler::advance() {
     sequence->picked_row = row;
     if (!sequence->is_at_max_length()) continue;
     release_blocks(*sequence);
-    ending_.splice(ending_.end(), running_, sequence);
+    ending_.splice(ending_.end(), running_, places_.at(sequence->id));
   }
 }
 

@@ -18,7 +18,7 @@ struct Chunk {
 
 struct Schedule {
   std::vector<Chunk> chunks;
-  int64_t num_decodes = 0;  ///< The first this many are each the token that the batch before picked.
+  int64_t num_decodes = 0;  ///< The first this many are each the token that the batch before picked, longest first.
 };
 
 struct SchedulerLimits {

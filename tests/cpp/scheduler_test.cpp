@@ -53,7 +53,10 @@ class Simulation {
     const std::vector<RequestId> ended = receive_tokens();
     const auto goes_on = [&](const auto& arrival) { return !scheduler.find(arrival.first)->is_at_max_length(); };
     const auto oldest = std::ranges::find_if(arrivals, goes_on);
-    expect(oldest == arrivals.end() || schedule.chunks.at(0).sequence->id == oldest->first, "the oldest advances");
+    const auto is_oldest = [&](const Chunk& chunk) { return chunk.sequence->id == oldest->first; };
+    expect(oldest == arrivals.end() || std::ranges::any_of(schedule.chunks, is_oldest), "the oldest advances");
+    expect(std::ranges::is_sorted(std::span(schedule.chunks).first(schedule.num_decodes), std::greater(), &Chunk::end),
+           "the longest decodes come first");
     expect(std::ssize(schedule.chunks) <= limits_.max_num_seqs, "max_num_seqs holds");
     expect(std::ssize(schedule.chunks) + std::ssize(ended) == scheduler.stats().num_running,
            "every running sequence advances");
