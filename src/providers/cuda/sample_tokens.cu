@@ -87,63 +87,106 @@ __device__ float kth_largest_in_block(float value, int k) {
   return greatest_logit([&](float bar) { return __syncthreads_count(value >= bar) >= k; });
 }
 
-/// One row of logits, as TokenRace asks about it. Every thread of the block asks, and gets the same answer.
-template <class P>
-struct Row {
+/// Some of a row's tokens, as TokenRace asks about them. Every thread of the block asks, and gets the same answer.
+/// `Tokens::for_each_from(least, visit)` calls `visit(token, logit)` for this thread's logits that are at least
+/// `least`.
+template <class Tokens, class T>
+struct Field {
   __device__ float logit(int token) const { return ops::TokenSearch::cleaned(static_cast<float>(logits[token])); }
-
-  /// Calls `visit(token, logit)` for this thread's share of the logits that are at least `least`.
-  template <class Visit>
-  __device__ void for_each_from(float least, const Visit& visit) const {
-#pragma unroll 2
-    for (int first = static_cast<int>(threadIdx.x) * P::kSize; first < size; first += kThreads * P::kSize) {
-      const P values = P::load(logits + first);
-#pragma unroll
-      for (int j = 0; j < P::kSize; ++j) {
-        const float logit = ops::TokenSearch::cleaned(values[j]);
-        if (logit >= least) visit(first + j, logit);
-      }
-    }
-  }
 
   __device__ Standing race(const TokenRace& race, float least) const {
     Standing own;
-    for_each_from(least, [&](int token, float logit) { race.enter(own, logit, token); });
+    tokens.for_each_from(least, [&](int token, float logit) { race.enter(own, logit, token); });
     Standing all;
     all.winner = static_cast<int>(index_of(block_reduce(key_of(own.score, own.winner), Max())));
     if (race.has_top_p()) all.mass = block_reduce(Key{own.mass}, Sum());
     return all;
   }
 
-  /// The k-th largest of the threads' maxima is a lower bound that few logits pass. If they fit one to a thread, the
-  /// search needs no further pass over the row.
-  __device__ float kth_largest(int k, float own_largest) const {
-    __shared__ float passed[kThreads];
-    __shared__ int num_passed;
-    if (k <= kThreads) {
-      if (threadIdx.x == 0) num_passed = 0;
-      const float bound = kth_largest_in_block(own_largest, k);
-      for_each_from(bound, [&](int /*token*/, float logit) {
-        if (logit == bound) return;
-        const int place = atomicAdd(&num_passed, 1);
-        if (place < kThreads) passed[place] = logit;
-      });
-      __syncthreads();
-      if (num_passed < k) return bound;
-      if (num_passed <= kThreads) {
-        return kth_largest_in_block(static_cast<int>(threadIdx.x) < num_passed ? passed[threadIdx.x] : -INFINITY, k);
-      }
-    }
-    return greatest_logit([&](float bar) {
-      int count = 0;
-      for_each_from(bar, [&](int /*token*/, float /*logit*/) { ++count; });
-      return block_reduce(count, Sum()) >= k;
-    });
+  const Tokens& tokens;
+  const T* logits;
+};
+
+/// A thread's share of a whole row.
+template <class P>
+class RowShare {
+ public:
+  __device__ RowShare(const typename P::Element* logits, int size) : logits_(logits), size_(size) {
+    float largest = -INFINITY;
+    for_each_from<kLoadsAtOnce>(-INFINITY, [&](int /*token*/, float logit) { largest = fmaxf(largest, logit); });
+    largest_ = largest;
   }
 
-  const typename P::Element* logits;
-  int size;
+  static constexpr int kLoadsAtOnce = 5;
+
+  __device__ float largest() const { return largest_; }
+
+  template <int kAtOnce = 2, class Visit>
+  __device__ void for_each_from(float least, const Visit& visit) const {
+    constexpr int kStep = kThreads * P::kSize;
+    if (largest_ < least) return;
+    for (int first = static_cast<int>(threadIdx.x) * P::kSize; first < size_; first += kAtOnce * kStep) {
+      P values[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) values[i] = P::load(logits_ + min(first + i * kStep, size_ - P::kSize));
+#pragma unroll
+      for (int i = 0; i < kAtOnce * P::kSize; ++i) {
+        const int token = first + i / P::kSize * kStep + i % P::kSize;
+        const float logit = ops::TokenSearch::cleaned(values[i / P::kSize][i % P::kSize]);
+        if (logit >= least && token < size_) visit(token, logit);
+      }
+    }
+  }
+
+ private:
+  const typename P::Element* logits_;
+  int size_;
+  float largest_ = INFINITY;
 };
+
+/// A thread's one token of a shortlist. The logit of none is NaN.
+struct Shortlisted {
+  template <class Visit>
+  __device__ void for_each_from(float least, const Visit& visit) const {
+    if (logit >= least) visit(token, logit);
+  }
+
+  int token;
+  float logit;
+};
+
+/// The k-th largest of the threads' maxima is a lower bound that few logits reach. If they fit one to a thread, the
+/// draw needs no further pass over the row.
+template <class P, class T = typename P::Element>
+__device__ int draw_from_top(const TokenRace& race, const Field<RowShare<P>, T>& row, int k) {
+  __shared__ Shortlisted shortlist[kThreads];
+  __shared__ int length;
+  const auto count_from = [&](float bar) {
+    int count = 0;
+    row.tokens.for_each_from(bar, [&](int /*token*/, float /*logit*/) { ++count; });
+    return block_reduce(count, Sum());
+  };
+  float least = -INFINITY;
+  if (k <= kThreads) {
+    if (threadIdx.x == 0) length = 0;
+    least = kth_largest_in_block(row.tokens.largest(), k);
+    int place = 0;
+    row.tokens.template for_each_from<RowShare<P>::kLoadsAtOnce>(least, [&](int token, float logit) {
+      if (place < kThreads) place = atomicAdd(&length, 1);
+      if (place < kThreads) shortlist[place] = {token, logit};
+    });
+    __syncthreads();
+    if (length <= kThreads) {
+      const Shortlisted own = static_cast<int>(threadIdx.x) < length ? shortlist[threadIdx.x] : Shortlisted{0, NAN};
+      return race.draw(Field<Shortlisted, T>{own, row.logits}, kth_largest_in_block(own.logit, k));
+    }
+  }
+  // Many logits may equal the bound, as masked ones do.
+  if (count_from(nextafterf(least, INFINITY)) >= k) {
+    least = greatest_logit([&](float bar) { return count_from(bar) >= k; });
+  }
+  return race.draw(row, least);
+}
 
 struct Draws {
   Elements<float> temperature;
@@ -160,13 +203,12 @@ __global__ void __launch_bounds__(kThreads) sample_tokens_kernel(Rows<T> logits,
   await_earlier_kernels();
   const int64_t i = blockIdx.x;
   if (!(draws.temperature[i] > 0)) return;
-  const Row<P> row{logits[i], size};
-  float own_largest = -INFINITY;
-  row.for_each_from(-INFINITY, [&](int /*token*/, float logit) { own_largest = fmaxf(own_largest, logit); });
-  const TokenRace race{block_reduce(own_largest, Max()), 1 / draws.temperature[i], draws.min_p[i], draws.top_p[i],
+  const RowShare<P> share(logits[i], size);
+  const Field<RowShare<P>, T> row{share, logits[i]};
+  const TokenRace race{block_reduce(share.largest(), Max()), 1 / draws.temperature[i], draws.min_p[i], draws.top_p[i],
                        ops::random_stream(draws.seeds[i], draws.positions[i])};
   const int64_t k = draws.top_k[i];
-  const int token = race.draw(row, k >= 1 && k < size ? row.kth_largest(static_cast<int>(k), own_largest) : -INFINITY);
+  const int token = k >= 1 && k < size ? draw_from_top(race, row, static_cast<int>(k)) : race.draw(row, -INFINITY);
   if (threadIdx.x == 0) draws.out[i] = token;
 }
 
