@@ -38,7 +38,8 @@ enum class Direction : uint8_t { kGather, kScatter };
 
 template <class Word>
 __global__ void indexed_copy_kernel(Slices plain, Slices indexed, Index index, Direction direction) {
-  await_earlier_kernels();
+  // A step starts with a gather, so this keeps its early reads of the KV cache behind the step before.
+  direction == Direction::kGather ? await_earlier_kernels_alone() : await_earlier_kernels();
   const int64_t chosen = index[blockIdx.x];
   if (chosen < 0 || chosen >= indexed.count) return;
   for (int64_t i = blockIdx.y * blockDim.x + threadIdx.x; i < plain.words; i += int64_t{gridDim.y} * blockDim.x) {
