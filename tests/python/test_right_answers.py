@@ -65,20 +65,26 @@ def test_a_real_model_gives_the_same_64_tokens_in_float32(real_model, conversati
 
 def test_a_real_model_in_bfloat16_errs_no_more_than_transformers(real_model, device):
     llm = open_llm(real_model, device, dtype="bfloat16")
-    text = (ROOT / "LICENSE").read_text() + (ROOT / "python/tenon/_llm.py").read_text()
-    prompts = [text[start : start + 600] for start in range(0, 12 * 600, 600)]
+    text = (ROOT / "LICENSE").read_text() + (ROOT / "tests/released/abi_1.c").read_text()  # Neither changes.
+    prompts = [text[start : start + 600] for start in range(0, 12 * 280, 280)]
     assert_right_in_half(real_model, device, "bfloat16", generate(llm, prompts, 64))
+
+
+def save_shape(tmp_path_factory, shape, **changes):
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    folder = tmp_path_factory.mktemp(shape)
+    config = transformers.AutoConfig.from_pretrained(
+        ROOT / "benchmarks" / shape, bos_token_id=None, eos_token_id=None, **changes
+    )
+    with torch.device("cuda"):
+        seeded_model(config, deviation=0.02).bfloat16().save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory):
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    folder = tmp_path_factory.mktemp("qwen3-0.6b")
-    with torch.device("cuda"):
-        model = seeded_model(transformers.AutoConfig.from_pretrained(ROOT / "benchmarks/qwen3-0.6b"), deviation=0.02)
-    model.bfloat16().save_pretrained(folder)
-    return folder
+    return save_shape(tmp_path_factory, "qwen3-0.6b")
 
 
 def test_the_qwen3_shape_gives_the_same_64_tokens_in_float32_on_cuda(full_size):
@@ -105,16 +111,19 @@ def test_the_qwen3_shape_errs_no_more_than_transformers_on_cuda(full_size, dtype
 
 @pytest.fixture(scope="module")
 def full_width_moe(tmp_path_factory):
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    folder = tmp_path_factory.mktemp("qwen3-moe")
-    # The defaults are Qwen3-30B-A3B's sizes.
-    config = transformers.Qwen3MoeConfig(num_hidden_layers=2, vocab_size=20_000, head_dim=128, norm_topk_prob=True)
-    with torch.device("cuda"):
-        seeded_model(config, deviation=0.02).bfloat16().save_pretrained(folder)
-    return folder
+    return save_shape(tmp_path_factory, "qwen3-30b-a3b", num_hidden_layers=2, vocab_size=20_000)
+
+
+@pytest.fixture(scope="module")
+def full_width_llama(tmp_path_factory):
+    return save_shape(tmp_path_factory, "llama-3.1-8b", num_hidden_layers=2, vocab_size=20_000)
 
 
 @pytest.mark.parametrize("batch", [1, 32, 128])
 def test_the_qwen3_moe_shape_errs_no_more_than_transformers_on_cuda(full_width_moe, batch):
     assert_right_at_batch(full_width_moe, "bfloat16", batch, 20_000)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 32, 128])
+def test_the_llama_shape_errs_no_more_than_transformers_on_cuda(full_width_llama, batch):
+    assert_right_at_batch(full_width_llama, "bfloat16", batch, 20_000)
