@@ -62,7 +62,9 @@ def test_the_lowest_allowed_slot_runs_unless_another_is_preferred(explain):
         {0},
         {0},
     ]
-    attention = [(call["phase"], call["op"], call["layer"]) for call in calls if "attn" in call["op"]]
+    attention = [
+        (call["phase"], op, call["layer"]) for call in calls for op in call["parts"] or [call["op"]] if "attn" in op
+    ]
     assert attention == [
         (phase, op, layer)
         for phase, op in [("prefill", "flash_attn_varlen_func"), ("decode", "flash_attn_with_kvcache")]
