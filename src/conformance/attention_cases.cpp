@@ -256,6 +256,7 @@ void add_decoding(std::vector<Case>& cases) {
   for (const Setup& setup : std::vector<Setup>{
            {.name = "page edges", .keys = {1, 16, 0, 17, 65}, .head_dim = 128, .page = 16},
            {.name = "many sequences", .keys = many, .heads = 1, .kv_heads = 1, .page = 16},
+           {.name = "more heads than a GPU has multiprocessors", .keys = many, .heads = 8, .kv_heads = 4, .page = 16},
            {.name = "long", .keys = {2500}, .heads = 3, .kv_heads = 1, .page = 48},
            {.name = "windowed", .keys = {500, 9}, .heads = 16, .head_dim = 128, .page = 32, .window = {410, 0}}}) {
     for (const bool normalizes : {false, true}) {

@@ -231,7 +231,7 @@ class WarpRows {
 
   const Problem& p_;
   Problem::Sequence s_;
-  int lane_ = static_cast<int>(threadIdx.x % kWarpSize);
+  int lane_ = lane_index();
   int member_ = static_cast<int>(threadIdx.x / kWarpSize) % kTeam;
   bool has_lower_rows_ = kTeam == 1 || s_.num_queries * p_.group_size() > kWarpRows / 2;
   Problem::Keys seen_by_all_;

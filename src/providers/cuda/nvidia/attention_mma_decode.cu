@@ -1,21 +1,21 @@
 #include "providers/cuda/nvidia/cluster.cuh"
-#include "providers/cuda/nvidia/new_token.cuh"
+#include "providers/cuda/nvidia/decode_warp.cuh"
 #include "providers/cuda/tickets.h"
 
 // Attention of one query token, which is bound by reading the cache. A block takes one KV head and a share of one
 // sequence, cut by the lengths that the batch really has. Its warps take turns at tiles of 16 keys, each through a ring
-// of its own, so they never wait for each other. Keys take the long side of the tensor cores, and the group's heads the
-// short one. The block merges its warps, and the last block of a sequence merges the shares.
+// of its own, so they never wait for each other. The block merges its warps, and the last block of a sequence
+// merges the shares.
 namespace tenon::cuda {
 namespace {
 
-constexpr int kTileKeys = 16;
+using namespace decode_warp;
+
 constexpr int kStages = 2;
 constexpr int kLeastTiles = 16;  // In a part that a ticket merges.
 constexpr int kWarps = 6;        // Two such blocks fit a multiprocessor.
 constexpr int kWarpsAlone = 8;
-constexpr int kWarpsInCluster = 3;
-constexpr int kChunk = 8;         // Elements in one copy.
+constexpr int kLeastWarps = 3;    // NewToken needs as many.
 constexpr int kMostBatch = 1024;  // Every block reads every length.
 
 struct Params {
@@ -27,17 +27,6 @@ struct Params {
   int cluster_parts;  ///< If not 0, every sequence has this many parts, which are a cluster.
 };
 
-/// Attention over some keys, not yet divided by its total.
-template <int kDim>
-struct Partial {
-  struct alignas(kWideBytes) Head {
-    float sums[kDim];
-    float largest;
-    float total;
-  };
-  Head heads[kGroup];
-};
-
 struct Share {
   int index;  ///< Of the sequence. -1 for a block that is not needed.
   int part;
@@ -47,6 +36,14 @@ struct Share {
 __device__ Problem::Keys tiles_of(const Problem& p, const Problem::Sequence& sequence) {
   const Problem::Keys keys = p.visible_keys(sequence, 0);
   return {keys.first / kTileKeys, ceil_div(keys.end, kTileKeys)};
+}
+
+/// The share's tiles, from this warp's first.
+__device__ Problem::Keys tiles_of_warp(const Problem::Keys& all, const Share& share) {
+  const int each = (all.end - all.first) / share.parts;
+  const int longer = (all.end - all.first) % share.parts;
+  const auto cut = [&](int part) { return all.first + part * each + min(part, longer); };
+  return {cut(share.part) + static_cast<int>(threadIdx.x / kWarpSize), cut(share.part + 1)};
 }
 
 __device__ int warp_sum(int value) {
@@ -61,7 +58,8 @@ __device__ Share find_share(const Params& params) {
   const Problem& p = params.problem;
   auto wanted = static_cast<int>(blockIdx.y);
   if (const int parts = params.cluster_parts; parts > 0) return {wanted / parts, wanted % parts, parts};
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  if (static_cast<int>(gridDim.y) == p.batch) return {wanted, 0, 1};
+  const int lane = lane_index();
   // Only the balance depends on this, so it need not be exact.
   const auto count_tiles = [&](int index) {
     const int keys = p.cache_seqlens != nullptr ? p.cache_seqlens[min(index, p.batch - 1)] : p.max_keys;
@@ -91,184 +89,19 @@ __device__ Share find_share(const Params& params) {
   return {-1, 0, 0};
 }
 
-/// Chunks are swizzled, which keeps the rows that ldmatrix reads together in different banks.
-template <int kDim>
-struct Tile {
-  __device__ uint4* key(int row, int chunk) { return &keys[row][chunk ^ row % 8]; }
-  __device__ uint4* value(int row, int chunk) { return &values[row][chunk ^ row % 8]; }
-
-  uint4 keys[kTileKeys][kDim / kChunk];
-  uint4 values[kTileKeys][kDim / kChunk];
-};
-
-/// Copies a warp's tiles in order. Rows past the last key become zeros, because 0 * NaN would be NaN.
+/// Keeps memory busy while the earlier kernels end. If they still write lengths or pages, only the guess is wrong.
 template <class T, int kDim>
-class TileLoader {
- public:
-  __device__ TileLoader(const Problem& problem, int index, const Problem::Sequence& sequence, Problem::Keys tiles,
-                        int step)
-      : p_(problem), s_(sequence), index_(index), tile_(tiles.first), end_(tiles.end), step_(step) {}
-
-  __device__ void start_next(Tile<kDim>& tile) {
-    if (tile_ < end_) copy(tile);
-    commit_copies();
-    tile_ += step_;
+__device__ void prefetch_likely_tiles(const Params& params) {
+  const Problem& p = params.problem;
+  const Share share = find_share(params);
+  if (share.index < 0) return;
+  const Problem::Sequence s = p.sequence(share.index);
+  const Problem::Keys tiles = tiles_of_warp(tiles_of(p, s), share);
+  const auto warps = static_cast<int>(blockDim.x / kWarpSize);
+  for (int tile = tiles.first; tile < min(tiles.end, tiles.first + kStages * warps); tile += warps) {
+    prefetch_tile<T, kDim>(p, share.index, s.first_key + tile * kTileKeys, s.num_keys - tile * kTileKeys);
   }
-
- private:
-  __device__ void copy(Tile<kDim>& tile) {
-    constexpr int kRowsAtOnce = kWarpSize / (kDim / kChunk);
-    const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-    // Each lane looks up one of the next 32 tiles.
-    if (turn_ == 0 && tile_ + lane * step_ < end_) {
-      place_ = p_.locate(index_, s_.first_key + (tile_ + lane * step_) * kTileKeys);
-    }
-    const int block = __shfl_sync(kAllLanes, place_.block, turn_);
-    const int first_row = __shfl_sync(kAllLanes, place_.row, turn_);
-    turn_ = (turn_ + 1) % kWarpSize;
-
-    const int chunk = lane % (kDim / kChunk);
-    const int first = lane / (kDim / kChunk);
-    const int valid_rows = s_.num_keys - tile_ * kTileKeys;
-    const T* keys = p_.k.at<T>(block, first_row + first, blockIdx.x) + chunk * kChunk;
-    const T* values = p_.v.at<T>(block, first_row + first, blockIdx.x) + chunk * kChunk;
-#pragma unroll
-    for (int row = 0; row < kTileKeys; row += kRowsAtOnce) {
-      copy_streaming(tile.key(first + row, chunk), keys + row * p_.k.row_stride, first + row < valid_rows);
-      copy_streaming(tile.value(first + row, chunk), values + row * p_.v.row_stride, first + row < valid_rows);
-    }
-  }
-
-  const Problem& p_;
-  Problem::Sequence s_;
-  int index_;
-  int tile_;
-  int end_;
-  int step_;
-  int turn_ = 0;
-  Problem::Place place_{};
-};
-
-/// One warp's running attention. Fragments have keys or dimensions for rows, and heads for columns.
-template <class T, int kDim>
-class WarpAttention {
- public:
-  __device__ explicit WarpAttention(const typename NewToken<T, kDim>::Heads& heads) {
-#pragma unroll
-    for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
-      queries_[chunk] = *reinterpret_cast<const uint32_t*>(&heads[lane_ / 4][chunk * kChunk + lane_ % 4 * 2]);
-    }
-  }
-
-  /// `visible` counts from the tile's first key.
-  __device__ void attend(Tile<kDim>& tile, Problem::Keys visible, float to_base2) {
-    float chains[2][4] = {};
-#pragma unroll
-    for (int d = 0; d < kDim / 16; ++d) {
-      uint32_t keys[4];
-      load_matrices<false>(keys, tile.key(lane_ % 16, 2 * d + lane_ / 16));
-      mma<T>(chains[d % 2], keys, queries_[2 * d], queries_[2 * d + 1]);
-    }
-    float scores[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int key = lane_ / 4 + i / 2 * 8;
-      scores[i] = key >= visible.first && key < visible.end ? (chains[0][i] + chains[1][i]) * to_base2 : -INFINITY;
-    }
-#pragma unroll
-    for (int head = 0; head < 2; ++head) {
-      const float largest = fmaxf(largest_[head], across_keys(fmaxf(scores[head], scores[head + 2]), Max()));
-      const float shift = shift_for(largest);
-      const float factor = fast_exp2(largest_[head] - shift);
-      largest_[head] = largest;
-      scores[head] = fast_exp2(scores[head] - shift);
-      scores[head + 2] = fast_exp2(scores[head + 2] - shift);
-      totals_[head] = fmaf(totals_[head], factor, scores[head] + scores[head + 2]);
-#pragma unroll
-      for (auto& sums : sums_) sums[head] *= factor, sums[head + 2] *= factor;
-    }
-    const uint32_t early_weights = transposed(pack_pair<T>(scores[0], scores[1]));
-    const uint32_t late_weights = transposed(pack_pair<T>(scores[2], scores[3]));
-#pragma unroll
-    for (int d = 0; d < kDim / 16; ++d) {
-      uint32_t values[4];
-      load_matrices<true>(values, tile.value(lane_ / 16 * 8 + lane_ % 8, 2 * d + lane_ / 8 % 2));
-      mma<T>(sums_[d], values, early_weights, late_weights);
-    }
-  }
-
-  __device__ void store(Partial<kDim>& partial) const {
-#pragma unroll
-    for (int head = 0; head < 2; ++head) {
-      auto& target = partial.heads[lane_ % 4 * 2 + head];
-#pragma unroll
-      for (int i = 0; i < kDim / 8; ++i) target.sums[8 * i + lane_ / 4] = sums_[i / 2][i % 2 * 2 + head];
-      const float total = across_keys(totals_[head], Sum());
-      if (lane_ < 4) target.largest = largest_[head], target.total = total;
-    }
-  }
-
- private:
-  template <class Combine>
-  __device__ static float across_keys(float value, Combine combine) {
-#pragma unroll
-    for (int distance = 4; distance < kWarpSize; distance *= 2) {
-      value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-    }
-    return value;
-  }
-
-  int lane_ = static_cast<int>(threadIdx.x % kWarpSize);
-  uint32_t queries_[kDim / kChunk];
-  float sums_[kDim / 16][4] = {};
-  float largest_[2] = {-INFINITY, -INFINITY};
-  float totals_[2] = {};  ///< Of this lane's keys only.
-};
-
-/// Four elements of one head's result.
-struct Merged {
-  /// Of `head_in(0)` and the next `count` - 1. Their loads do not wait for each other.
-  template <class HeadIn>
-  __device__ Merged(const HeadIn& head_in, int count, int d) {
-    constexpr int kAtOnce = 8;
-    for (int done = 0; done < count; done += kAtOnce) {
-      float4 terms[kAtOnce];
-      float2 statistics[kAtOnce];
-      float most = largest;
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const auto& source = *head_in(min(done + i, count - 1));
-        terms[i] = *reinterpret_cast<const float4*>(source.sums + d);
-        statistics[i] = *reinterpret_cast<const float2*>(&source.largest);
-      }
-#pragma unroll
-      for (const float2& each : statistics) most = fmaxf(most, each.x);
-      const float kept = fast_exp2(largest - shift_for(most));
-      sums = {sums.x * kept, sums.y * kept, sums.z * kept, sums.w * kept};
-      total *= kept;
-      largest = most;
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const float factor = done + i < count ? fast_exp2(statistics[i].x - shift_for(most)) : 0;
-        sums = {fmaf(terms[i].x, factor, sums.x), fmaf(terms[i].y, factor, sums.y), fmaf(terms[i].z, factor, sums.z),
-                fmaf(terms[i].w, factor, sums.w)};
-        total = fmaf(statistics[i].y, factor, total);
-      }
-    }
-  }
-
-  template <class T>
-  __device__ void write(const Problem& p, int index, int head, int d) const {
-    const float scale = total == 0 ? 0 : 1 / total;
-    *reinterpret_cast<uint2*>(p.out.at<T>(index, 0, head) + d) = {pack_pair<T>(sums.x * scale, sums.y * scale),
-                                                                  pack_pair<T>(sums.z * scale, sums.w * scale)};
-    if (p.lse != nullptr && d == 0) *p.lse_at(index, 0, head) = total == 0 ? INFINITY : largest / kLog2E + logf(total);
-  }
-
-  float4 sums{};
-  float largest = -INFINITY;
-  float total = 0;
-};
+}
 
 /// Merges the warps' partials, and then the parts of the sequence. Returns true in one of its blocks, once all have
 /// read their inputs.
@@ -322,16 +155,16 @@ __global__ void __maxnreg__(128) attention_decode_kernel(const __grid_constant__
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
   Ring& ring = reinterpret_cast<Ring*>(rings)[warp];
 
-  if (!params.rotation.starts_early) await_earlier_kernels();
+  if (!params.rotation.starts_early) {
+    prefetch_likely_tiles<T, kDim>(params);
+    await_earlier_kernels();
+  }
   const Share share = find_share(params);
   if (share.index < 0) return;
   const Problem::Sequence sequence = p.sequence(share.index);
   const Problem::Keys visible = p.visible_keys(sequence, 0);
   const Problem::Keys all = tiles_of(p, sequence);
-  const int each = (all.end - all.first) / share.parts;
-  const int longer = (all.end - all.first) % share.parts;
-  const auto cut = [&](int part) { return all.first + part * each + min(part, longer); };
-  const Problem::Keys tiles{cut(share.part) + warp, cut(share.part + 1)};
+  const Problem::Keys tiles = tiles_of_warp(all, share);
 
   TileLoader<T, kDim> loader(p, share.index, sequence, tiles, warps);
 #pragma unroll 1
@@ -348,7 +181,7 @@ __global__ void __maxnreg__(128) attention_decode_kernel(const __grid_constant__
     await_copy_groups<kStages - 1>();
     __syncwarp();
     if (token.has_slot() && tile + 1 == all.end) {  // The cache does not have the last row yet.
-      const auto chunk = static_cast<int>(threadIdx.x % kWarpSize);
+      const int chunk = lane_index();
       if (const int row = sequence.num_keys - 1 - first_key; chunk < kDim / kChunk) {
         *ring[stage].key(row, chunk) = reinterpret_cast<const uint4*>(heads[Token::kKey])[chunk];
         *ring[stage].value(row, chunk) = reinterpret_cast<const uint4*>(heads[Token::kValue])[chunk];
@@ -389,9 +222,9 @@ class Decoder {
             std::max({(works_alone(p) ? 1 : 2) * traits().multiprocessors / p.num_kv_heads, p.batch / 2, 1})),
         tickets_(int64_t{p.batch} * p.num_kv_heads) {
     // A sequence has at most one part more than its tiles fill.
-    const int most_parts = std::max(ceil_div(p.max_keys, kTileKeys * kLeastTiles), 1);
+    const int most_parts = has_many_short(p) ? 1 : std::max(ceil_div(p.max_keys, kTileKeys * kLeastTiles), 1);
     const auto shares = static_cast<int>(std::min<int64_t>(p.batch + wanted_shares_, int64_t{p.batch} * most_parts));
-    const int warps = cluster_parts_ > 0 ? kWarpsInCluster : works_alone(p) ? kWarpsAlone : kWarps;
+    const int warps = cluster_parts_ > 0 || has_many_short(p) ? kLeastWarps : works_alone(p) ? kWarpsAlone : kWarps;
     visit_kernel(p, [&](auto kernel, size_t tile_bytes, size_t partial_bytes) {
       grid_ = {dim3(p.num_kv_heads, cluster_parts_ > 0 ? p.batch * cluster_parts_ : shares), warps * kWarpSize,
                warps * kStages * tile_bytes};
@@ -418,6 +251,12 @@ class Decoder {
   static bool works_alone(const Problem& p) {
     constexpr int kManyParts = 16;
     return int64_t{p.batch} * p.num_kv_heads * kManyParts <= traits().multiprocessors;
+  }
+
+  /// Blocks then spend much of their time on starting and ending, which more and smaller ones hide.
+  static bool has_many_short(const Problem& p) {
+    const int turns = std::max(ceil_div(p.max_keys, kWarps * kTileKeys), 1);
+    return int64_t{p.batch} * p.num_kv_heads >= int64_t{turns} * traits().multiprocessors;
   }
 
   /// One multiprocessor reads too slowly for even a short sequence, and a cluster merges far sooner than a ticket does.

@@ -7,6 +7,15 @@ namespace tenon::cuda {
 
 constexpr int kMostClusterBlocks = 8;
 
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define TENON_CLUSTER_OF(blocks) __cluster_dims__(blocks)
+#else
+#define TENON_CLUSTER_OF(blocks)
+#endif
+
+/// __syncthreads for all the blocks of a cluster.
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 /// Waits for every thread of the cluster that has not ended. It orders shared memory only, which saves a trip to L2.
 __device__ inline void meet_cluster() {
   asm volatile(

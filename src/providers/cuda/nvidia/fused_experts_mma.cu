@@ -124,7 +124,7 @@ class WarpSums {
   __device__ static int warp() { return static_cast<int>(threadIdx.x) / kWarpSize; }
   __device__ static int first_row(int m) { return 16 * (m * Tiles::kWarpsDown + warp() % Tiles::kWarpsDown); }
   __device__ static int weight_row(int n) { return 8 * (warp() / Tiles::kWarpsDown * Tiles::kWeightTiles + n); }
-  __device__ static int group() { return static_cast<int>(threadIdx.x) % kWarpSize / 4; }
+  __device__ static int group() { return lane_index() / 4; }
   __device__ static int quad_lane() { return static_cast<int>(threadIdx.x) % 4; }
 
   float sums_[Tiles::kRowTiles][Tiles::kWeightTiles][4] = {};

@@ -10,8 +10,9 @@ namespace {
 constexpr int kColumns = 8;
 constexpr int kGatedWarps = 2;
 constexpr int kMostChoices = 8;
-// Asking for this much shared memory keeps more than three blocks from crowding one multiprocessor.
-constexpr int kSpreadingBytes = 25 << 10;
+// Asking for this much shared memory keeps more than three blocks, or two, from crowding one multiprocessor.
+constexpr int kGatedSpreadingBytes = 25 << 10;
+constexpr int kDownSpreadingBytes = 34 << 10;
 constexpr int kMostSharedBytes = 47 << 10;
 
 template <class T>
@@ -49,7 +50,7 @@ class ColumnStream {
   __device__ ColumnStream(const Weights<T>& weights, int expert, int first_column) : depth_(weights.depth) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const int row = part * (weights.rows / kParts) + first_column + lane() / kLanesInRow;
+      const int row = part * (weights.rows / kParts) + first_column + lane_index() / kLanesInRow;
       rows_[part] = weights.data + expert * weights.expert_stride + row * weights.row_stride;
     }
 #pragma unroll
@@ -71,8 +72,7 @@ class ColumnStream {
   }
 
  private:
-  __device__ static int lane() { return static_cast<int>(threadIdx.x) % kWarpSize; }
-  __device__ static int first_k() { return lane() % kLanesInRow * kLaneDepth; }
+  __device__ static int first_k() { return lane_index() % kLanesInRow * kLaneDepth; }
 
   __device__ void load(int turn, int k) {
 #pragma unroll
@@ -95,7 +95,7 @@ __device__ void copy_row(T* shared, const T* row, int size, int thread, int thre
 /// between the kernels.
 template <class T>
 __device__ void prefetch_rows(const Weights<T>& weights, int expert, int rows) {
-  constexpr int kLineDepth = 128 / sizeof(T);
+  constexpr int kLineDepth = kLineBytes / sizeof(T);
   const int lines_in_row = ceil_div(weights.depth, kLineDepth);
   const T* first = weights.data + expert * weights.expert_stride;
   for (auto line = static_cast<int>(thread_in_grid()); line < rows * lines_in_row;
@@ -116,15 +116,15 @@ __global__ void __launch_bounds__(kGatedWarps* kWarpSize)
   const auto first_column = static_cast<int>(thread_in_grid() / kWarpSize) * kColumns;
   T* input = reinterpret_cast<T*>(shared_rows);
   copy_row(input, p.hidden[choice / p.router.count], p.gate_up.depth, threadIdx.x, kGatedWarps * kWarpSize);
-  ColumnStream<T, 2, 12> stream(p.gate_up, expert, min(first_column, inner - kColumns));
+  ColumnStream<T, 2, 16> stream(p.gate_up, expert, min(first_column, inner - kColumns));
   const float scale = p.scales_input ? p.scales[choice] : 1;
   await_copies();
   __syncthreads();
 
   float sums[2][4] = {};
   stream.multiply(input, sums);
-  prefetch_rows(p.down, expert, p.down.rows * 2 / 5);
-  const auto lane = static_cast<int>(threadIdx.x) % kWarpSize;
+  prefetch_rows(p.down, expert, p.down.rows / 5);
+  const int lane = lane_index();
   if (lane >= kLanesInRow || first_column >= inner) return;
   const auto result = [&](int i) { return ExpertProduct<T, 2>::result(scale, sums[0][i], sums[1][i]); };
   *reinterpret_cast<uint32_t*>(p.activations + choice * inner + first_column + 2 * lane) =
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kMostChoices* kWarpSize, 4)
   extern __shared__ uint4 shared_rows[];
   __shared__ float terms[kMostChoices][kColumns];
   const auto warp = static_cast<int>(threadIdx.x) / kWarpSize;
-  const auto lane = static_cast<int>(threadIdx.x) % kWarpSize;
+  const int lane = lane_index();
   const int choice = static_cast<int>(blockIdx.y) * p.router.count + warp;
   const int first_column = static_cast<int>(blockIdx.x) * kColumns;
   const int inner = p.down.depth;
@@ -193,11 +193,13 @@ struct FewExperts : Kernel<ops::FusedExperts> {
       prefer(experts_few_down_kernel<T>, Carveout::kOneOrTwoRows);
       const dim3 gated_blocks(ceil_div(p.down.depth, kGatedWarps * kColumns), p.router.choices);
       launch_kernel(experts_few_gated_kernel<T>,
-                    {gated_blocks, kGatedWarps * kWarpSize, std::max<size_t>(input_bytes(args), kSpreadingBytes)},
+                    {gated_blocks, kGatedWarps * kWarpSize, std::max<size_t>(input_bytes(args), kGatedSpreadingBytes)},
                     launch, p);
       const dim3 down_blocks(p.down.rows / kColumns, args.out.shape[0]);
-      launch_kernel(experts_few_down_kernel<T>, {down_blocks, p.router.count * kWarpSize, activation_bytes(args)},
-                    launch, p);
+      launch_kernel(
+          experts_few_down_kernel<T>,
+          {down_blocks, p.router.count * kWarpSize, std::max<size_t>(activation_bytes(args), kDownSpreadingBytes)},
+          launch, p);
     });
   }
 

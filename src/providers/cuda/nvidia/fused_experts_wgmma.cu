@@ -23,8 +23,7 @@ struct SharedWithTasks : Shared {
     for (int round = 0;; ++round) {
       task_ring.await_full(round);
       const Task task = tasks[round % kTasks];
-      __syncwarp();
-      task_ring.release(round);
+      task_ring.release_alone(round);
       if (warp_uniform(task.tile.rows) == 0) return;
       visit(task.tile, task.first_column);
     }
@@ -117,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, 1) experts_wgmma_kernel(const __grid
     auto& shared = shared_storage<SharedWithTasks>();
     if (threadIdx.x == 0) {
       shared.ring.init(kWarpgroupSize + 1, kConsumerWarps);
-      shared.task_ring.init(1, kThreads / kWarpSize);
+      shared.task_ring.init(1, kThreads);
       prefetch_map(weights);
     }
     __syncthreads();

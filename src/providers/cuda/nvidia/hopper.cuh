@@ -9,10 +9,8 @@ namespace tenon::cuda {
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 constexpr bool kHasWgmma = true;
-#define TENON_CLUSTER_OF(blocks) __cluster_dims__(blocks)
 #else
 constexpr bool kHasWgmma = false;
-#define TENON_CLUSTER_OF(blocks)
 #endif
 
 constexpr int kWarpgroupWarps = 4;
@@ -92,24 +90,19 @@ __device__ inline void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// __syncthreads for all the blocks of a cluster.
-__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 /// Counts toward sync_threads without waiting.
 __device__ inline void signal_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 /// The barriers of a ring of stages in shared memory. Step n, counted from 0, uses stage n % kStages.
 template <int kStages>
 class Ring {
  public:
   /// One thread calls this, and the block synchronises.
-  __device__ void init(int filling_arrivals, int reading_warps) {
+  __device__ void init(int filling_arrivals, int readers) {
     for (Barrier& barrier : full_) barrier.init(filling_arrivals);
-    for (Barrier& barrier : empty_) barrier.init(reading_warps);
+    for (Barrier& barrier : empty_) barrier.init(readers);
     publish_barriers();
   }
 
@@ -127,6 +120,9 @@ class Ring {
     if (lane_index() >= kBlocks) return;
     kBlocks == 1 ? empty_[step % kStages].arrive() : empty_[step % kStages].arrive_in_block(lane_index());
   }
+
+  /// For a stage that each thread reads by itself, and so is a reader of.
+  __device__ void release_alone(unsigned step) { empty_[step % kStages].arrive(); }
 
  private:
   Barrier full_[kStages];

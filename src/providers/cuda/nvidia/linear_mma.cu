@@ -3,7 +3,7 @@
 #include "providers/cuda/nvidia/linear_mma.cuh"
 #include "providers/cuda/tickets.h"
 
-// Products of few rows, which are bound by reading the weights. A block takes 8 or 16 columns, and each of its warps a
+// Products of few rows, which are bound by reading the weights. A block takes 8 to 24 columns, and each of its warps a
 // chain. Weights go from memory straight into fragments, and their first round starts before the previous kernel ends.
 namespace tenon::cuda {
 namespace {
@@ -12,8 +12,9 @@ constexpr int kWarps = kChains;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kTileColumns = 8;
 constexpr int kLoadsInFlight = 8;
-constexpr int kDeepLoadsInFlight = 12;
 constexpr int kLeastDeep = 4096;
+/// For rows of at least kLeastDeep, where two blocks take most of a multiprocessor's registers.
+constexpr int deep_loads(int tiles) { return tiles == 1 ? 16 : 12; }
 static_assert(kThreads == kNormThreads, "fused and separate norms must sum in the same order");
 
 // Every block normalises all rows for itself, which only pays for very few.
@@ -22,22 +23,35 @@ constexpr int kFusedBlocksAtOnce = 3;  // On a multiprocessor.
 constexpr int kMostFusedBytes = 36 << 10;
 constexpr int kSharedRowPadding = 32;  // Puts neighbouring rows in different banks.
 
+template <class T>
+struct Params : ProductParams<T> {
+  Params(const ops::Linear& args, bool is_gated) : ProductParams<T>(args, is_gated) {
+    // Larger weights soon lose more by crowding the L2 cache than they gain by waiting there.
+    constexpr int64_t kMostPrefetchedBytes = 14 << 20;
+    if (args.weight.bytes() > kMostPrefetchedBytes) prefetched_steps = is_deep() ? 1 : 0;
+  }
+
+  bool is_deep() const { return this->depth >= kLeastDeep; }
+
+  int prefetched_steps = kLoadsInFlight;  ///< After the first round, and of at most one more.
+  unsigned early_blocks = kFusedBlocksAtOnce * traits().multiprocessors;
+};
+
 /// One block's share of the product, kRows by kTiles * 8.
 template <class T, int kRows, int kTiles, int kLoads = kLoadsInFlight>
 class BlockProduct {
  public:
   /// Starts loading weights, and waits for earlier kernels.
-  __device__ explicit BlockProduct(const ProductParams<T>& params) : p_(params) {
+  __device__ explicit BlockProduct(const Params<T>& params) : p_(params) {
     if (!p_.immutable_weight) await_earlier_kernels();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       weight_rows_[tile] = p_.weight[weight_row(tile, group_)];
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) load_weights(step, tile, first_k_ + step * kStepDepth);
-      for (int step = kSteps; step < 2 * kSteps && p_.prefetches; ++step) {
-        if (first_k_ + step * kStepDepth < p_.depth) prefetch_to_l2(weight_rows_[tile] + first_k_ + step * kStepDepth);
-      }
     }
+    if (threadIdx.x < kTiles * kTileColumns && blockIdx.x < p_.early_blocks)
+      prefetch_row(static_cast<int>(threadIdx.x));
     if (p_.immutable_weight) await_earlier_kernels();
   }
 
@@ -82,6 +96,13 @@ class BlockProduct {
     weights_[step][tile] = k < p_.depth ? load_streaming(weight_rows_[tile] + k) : uint4{};
   }
 
+  __device__ void prefetch_row(int row_in_block) const {
+    constexpr int kLoaded = kSteps * kStepDepth;
+    const int depth = min(min(p_.prefetched_steps, kSteps) * kStepDepth, p_.depth - kLoaded);
+    const T* row = p_.weight[weight_row(row_in_block / kTileColumns, row_in_block % kTileColumns)];
+    if (depth > 0) prefetch_to_l2(row + kLoaded, depth * static_cast<int>(sizeof(T)));
+  }
+
   __device__ uint4 load_input(const Matrix<T>& input, int row_in_block, int k) const {
     const int row = first_row() + row_in_block + group_;
     return row < p_.rows && k < p_.depth ? *reinterpret_cast<const uint4*>(input[row] + k) : uint4{};
@@ -117,7 +138,7 @@ class BlockProduct {
     }
   }
 
-  const ProductParams<T>& p_;
+  const Params<T>& p_;
   int group_ = static_cast<int>(threadIdx.x % kWarpSize / 4);
   int first_k_ = static_cast<int>(threadIdx.x / kWarpSize * 4 + threadIdx.x % 4) * kLaneDepth;
   const T* weight_rows_[kTiles];
@@ -125,7 +146,7 @@ class BlockProduct {
 };
 
 template <class T, int kRows, int kTiles, int kLoads = kLoadsInFlight>
-__global__ void __launch_bounds__(kThreads, 2) linear_mma_kernel(const __grid_constant__ ProductParams<T> params) {
+__global__ void __launch_bounds__(kThreads, 2) linear_mma_kernel(const __grid_constant__ Params<T> params) {
   BlockProduct<T, kRows, kTiles, kLoads>(params).run(params.input);
 }
 
@@ -139,13 +160,14 @@ struct NormParams {
 
 // The operator updates input and residual in place, yet every block reads them. So one more block, the last, waits
 // until the others have counted themselves done with reading, and then writes both.
-template <class T>
-__global__ void __launch_bounds__(kThreads, kFusedBlocksAtOnce)
-    add_norm_linear_kernel(const __grid_constant__ ProductParams<T> p, const NormParams<T> norm) {
+// With three tiles, two blocks leave a multiprocessor just the registers for one of attention, which then starts early.
+template <class T, int kTiles>
+__global__ void __maxnreg__(kTiles == 2 ? 80 : 104)
+    add_norm_linear_kernel(const __grid_constant__ Params<T> p, const NormParams<T> norm) {
   using P = WidePack<T>;
   extern __shared__ uint4 shared_rows[];
   const Matrix<T> normalized(reinterpret_cast<T*>(shared_rows), p.depth + kSharedRowPadding);
-  BlockProduct<T, 8, 2> product(p);
+  BlockProduct<T, 8, kTiles, kTiles * kLoadsInFlight / 2> product(p);
   for (int row = 0; row < p.rows; ++row) {
     normalize_row<P, T>(normalized[row], nullptr, p.input[row], norm.residual[row], norm.weight, p.depth, norm.epsilon);
   }
@@ -182,7 +204,7 @@ struct MmaLinear : Kernel<ops::Linear> {
 
   static void run(const Op& args, const Launch& launch) {
     visit_half_type(args.out.dtype, [&](auto element) {
-      const ProductParams<decltype(element)> params(args, /*is_gated=*/false);
+      const Params<decltype(element)> params(args, /*is_gated=*/false);
       if (params.rows <= 8) return run_rows<8>(params, launch);
       if (params.rows <= 16) return run_rows<16>(params, launch);
       run_rows<kMostBlockRows>(params, launch);
@@ -190,13 +212,16 @@ struct MmaLinear : Kernel<ops::Linear> {
   }
 
   template <int kRows, class T>
-  static void run_rows(const ProductParams<T>& params, const Launch& launch) {
+  static void run_rows(const Params<T>& params, const Launch& launch) {
     // Two tiles read the input half as often, but only if that leaves a block for every multiprocessor.
     const int tiles = params.columns >= 2 * kTileColumns * traits().multiprocessors ? 2 : 1;
     const dim3 blocks(ceil_div(params.columns, tiles * kTileColumns), ceil_div(params.rows, kRows));
     auto kernel = tiles == 2 ? linear_mma_kernel<T, kRows, 2> : linear_mma_kernel<T, kRows, 1>;
     if constexpr (kRows == 8) {
-      if (tiles == 2 && params.depth >= kLeastDeep) kernel = linear_mma_kernel<T, kRows, 2, kDeepLoadsInFlight>;
+      if (params.is_deep()) {
+        kernel =
+            tiles == 2 ? linear_mma_kernel<T, kRows, 2, deep_loads(2)> : linear_mma_kernel<T, kRows, 1, deep_loads(1)>;
+      }
     }
     prefer(kernel, Carveout::kOneOrTwoRows);
     launch_kernel(kernel, {blocks, kThreads}, launch, params);
@@ -223,7 +248,7 @@ struct NormThenLinear : Kernel<ops::AddNormLinear> {
       using T = decltype(element);
       const auto kernel = linear_mma_kernel<T, 8, 2>;
       prefer(kernel, Carveout::kOneOrTwoRows);
-      launch_kernel(kernel, {blocks_for(args), kThreads}, launch, ProductParams<T>(args.product(), args.gated));
+      launch_kernel(kernel, {blocks_for(args), kThreads}, launch, Params<T>(args.product(), args.gated));
     });
   }
 };
@@ -246,12 +271,14 @@ class AddNormLinear : public Kernel<ops::AddNormLinear> {
   void run(const Op& args, const Launch& launch) const {
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
-      const ProductParams<T> params(args.product(), args.gated);
+      const Params<T> params(args.product(), args.gated);
       const NormParams<T> norm{Matrix<T>(args.residual), args.norm_weight.data<T>(), static_cast<float>(args.epsilon),
                                readers_.data()};
-      const auto kernel = add_norm_linear_kernel<T>;
+      const bool takes_three = !args.gated && params.is_deep() && blocks_for(args) > 2U * traits().multiprocessors;
+      const auto kernel = takes_three ? add_norm_linear_kernel<T, 3> : add_norm_linear_kernel<T, 2>;
+      const unsigned blocks = takes_three ? ceil_div(params.columns, 3 * kTileColumns) : blocks_for(args);
       prefer(kernel, Carveout::kOneOrTwoRows);
-      launch_kernel(kernel, {blocks_for(args) + 1, kThreads, shared_bytes(args)}, launch, params, norm);
+      launch_kernel(kernel, {blocks + 1, kThreads, shared_bytes(args)}, launch, params, norm);
     });
   }
 

@@ -42,9 +42,6 @@ struct Matrix {
   int64_t stride;
 };
 
-/// Larger weights lose more by crowding the L2 cache than they gain by waiting there.
-constexpr int64_t kMostPrefetchedBytes = 14 << 20;
-
 template <class T>
 struct ProductParams {
   ProductParams(const ops::Linear& args, bool is_gated)
@@ -56,8 +53,7 @@ struct ProductParams {
         columns(static_cast<int>(args.out.shape[-1])),
         depth(static_cast<int>(args.input.shape[-1])),
         gated(is_gated),
-        immutable_weight(args.weight.immutable),
-        prefetches(args.weight.bytes() <= kMostPrefetchedBytes) {}
+        immutable_weight(args.weight.immutable) {}
 
   Matrix<T> input;
   Matrix<T> weight;
@@ -68,7 +64,6 @@ struct ProductParams {
   int depth;
   bool gated;  ///< The block's two tiles are then the gate and the up rows of the same 8 columns.
   bool immutable_weight;
-  bool prefetches;
 };
 
 }  // namespace tenon::cuda

@@ -134,7 +134,7 @@ class WarpSums {
 
   __device__ static int warp_row() { return static_cast<int>(threadIdx.x) / kWarpSize % 2 * Tiles::kWarpRows; }
   __device__ static int warp_column() { return static_cast<int>(threadIdx.x) / kWarpSize / 2 * Tiles::kWarpColumns; }
-  __device__ static int group() { return static_cast<int>(threadIdx.x) % kWarpSize / 4; }
+  __device__ static int group() { return lane_index() / 4; }
   __device__ static int quad_lane() { return static_cast<int>(threadIdx.x) % 4; }
   __device__ int column_of(int n, int i) const {
     return first_column_ + warp_column() + 8 * n + 2 * quad_lane() + i % 2;
@@ -154,7 +154,7 @@ __device__ void prefetch_weights(const ProductParams<T>& p, int first_column) {
   const int columns = min(Tiles::kSide, p.columns - first_column);
   const int warps = static_cast<int>(gridDim.x) * Tiles::kThreads / kWarpSize;
   for (auto column = static_cast<int>(thread_in_grid() / kWarpSize); column < columns; column += warps) {
-    for (int k = static_cast<int>(threadIdx.x) % kWarpSize * kLineDepth; k < p.depth; k += kWarpSize * kLineDepth) {
+    for (int k = lane_index() * kLineDepth; k < p.depth; k += kWarpSize * kLineDepth) {
       prefetch_to_l2(p.weight[first_column + column] + k);
     }
   }

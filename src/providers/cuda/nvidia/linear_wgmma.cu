@@ -1,5 +1,6 @@
 #include "ops/fused/add_norm_linear.h"
 #include "providers/cuda/norm.cuh"
+#include "providers/cuda/nvidia/cluster.cuh"
 #include "providers/cuda/nvidia/product_wgmma.cuh"
 
 // Products of many rows on Hopper. In a gated one, the gates and up columns never reach memory.

@@ -6,6 +6,8 @@
 // In a fragment, lane = 4 * group + quad_lane holds row `group` (and group + 8) at columns 2 * quad_lane and the next.
 namespace tenon::cuda {
 
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
 /// sums (16 x 8) += a (16 x 16) * b (16 x 8)
 template <class T>
 __device__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -141,6 +143,17 @@ __device__ inline uint4 load_streaming([[maybe_unused]] const void* source) {
   return value;
 }
 
+constexpr int kLineBytes = 128;
+
 __device__ inline void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+/// Of a run that is aligned to 16 bytes. Hopper's copy engine takes it, which leaves the way free for loads.
+__device__ inline void prefetch_to_l2(const void* source, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#else
+  for (int i = 0; i < bytes; i += kLineBytes) prefetch_to_l2(static_cast<const std::byte*>(source) + i);
+#endif
+}
 
 }  // namespace tenon::cuda
