@@ -83,7 +83,7 @@ TEST_P(CpuKernels, AProductsRowDependsOnNeitherItsCompanyNorThePacking) {
     const Tensor in_panels = packed(weight);
     const Tensor whole = o.blank({300, 70});
     run(ops::Linear{input, weight, {}, whole});
-    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 9, 16, 17, 33, 70}) {
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33, 70}) {
       const Tensor part = o.blank({rows, 70});
       run(ops::Linear{input.narrow(0, 2 * rows, rows), in_panels, {}, part});
       EXPECT_TRUE(have_same_bits(part, whole.narrow(0, 2 * rows, rows))) << rows << " rows";
@@ -151,6 +151,35 @@ TEST_P(CpuKernels, AttentionIsTheSameInPrefillAndInDecode) {
         one.out = o.blank(one.q.shape);
         run(one);
         EXPECT_TRUE(have_same_bits(one.out, whole.out.narrow(1, token, 1))) << "token " << token << " of " << window;
+      }
+    }
+  });
+}
+
+TEST_P(CpuKernels, AFewQueriesGetWhatTheyGetAmongMany) {
+  for_each_kernel<ops::FlashAttnWithKvcache>([&](Operands& o) {
+    constexpr int64_t kMany = 18;
+    for (const int64_t window : {-1, 40}) {
+      const ops::FlashAttnWithKvcache many{
+          .q = o.normal({3, kMany, 2, 64}),
+          .k_cache = o.normal({7, 48, 2, 64}),
+          .v_cache = o.normal({7, 48, 2, 64}),
+          .cache_seqlens = o.list(DType::kInt32, {171, 5, 133}),
+          .block_table = o.list(DType::kInt32, {6, 0, 3, 1, 2, 2, 2, 2, 5, 4, 0, 0}).view({3, 4}),
+          .causal = true,
+          .window_size = {window, -1},
+          .out = o.blank({3, kMany, 2, 64})};
+      run(many);
+      for (int64_t count = 1; count < kMany; ++count) {
+        ops::FlashAttnWithKvcache few = many;
+        few.q = many.q.narrow(1, kMany - count, count);
+        few.out = o.blank(few.q.shape);
+        run(few);
+        for (int sequence = 0; sequence < 3; ++sequence) {
+          EXPECT_TRUE(
+              have_same_bits(few.out.select(0, sequence), many.out.select(0, sequence).narrow(0, kMany - count, count)))
+              << count << " queries of sequence " << sequence << " in a window of " << window;
+        }
       }
     }
   });

@@ -7,7 +7,7 @@
 #define HWY_TARGET_INCLUDE "providers/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "providers/cpu/readers-inl.h"
+#include "providers/cpu/few_rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::cpu::HWY_NAMESPACE {
@@ -50,16 +50,11 @@ class Task {
 
   void run() {
     if (rows_ <= 0) return;
-    [[maybe_unused]] const Math registers(rows_);
-    const int end = p_.visible_keys(sequence_, token(rows_ - 1)).end;
-    span_ = p_.visible_keys(sequence_, token(0)).first / kSpanKeys * kSpanKeys;
-    locate(span_, end, keys_, p_.k).advance(kSpanKeys * width_);
     start();
-    for (; span_ < end; span_ += kSpanKeys) {
-      const int count = std::min(kSpanKeys, end - span_);
-      score(count, locate(span_, end, values_, p_.v));
-      for (int row = 0; row < rows_; ++row) weigh(row, reach(row / kTileRows * kTileRows));
-      add_values(count, locate(span_ + kSpanKeys, end, keys_, p_.k));
+    if constexpr (Math::kLeadingRows == 0) {  // The unit multiplies only out of memory.
+      walk_in_tiles();
+    } else {
+      rows_ <= FewRows<Math, T>::kMost&& width_ == p_.head_dim ? walk_with_few_rows() : walk_in_tiles();
     }
     finish();
   }
@@ -91,16 +86,67 @@ class Task {
       store(s_.totals[row], splat(0));
       s_.largest[row] = -INFINITY;
     }
+    span_ = visible_[0].first / kSpanKeys * kSpanKeys;
+    end_ = visible_[rows_ - 1].end;
   }
 
-  /// Rows from `end` on are zeros.
-  RowPrefetcher<T> locate(int span, int end, Rows& rows, const ops::Heads& heads) const {
+  void walk_in_tiles() {
+    [[maybe_unused]] const Math registers(rows_);
+    locate(keys_, p_.k, span_).advance(kSpanKeys * width_);
+    for (; span_ < end_; span_ += kSpanKeys) {
+      const int count = std::min(kSpanKeys, end_ - span_);
+      score(count, locate(values_, p_.v, span_));
+      for (int row = 0; row < rows_; ++row) weigh(row, reach(row / kTileRows * kTileRows));
+      add_values(count, locate_next_keys());
+    }
+  }
+
+  void walk_with_few_rows() {
+    for (locate(keys_, p_.k, span_); span_ < end_; span_ += kSpanKeys) {
+      const int count = std::min(kSpanKeys, round_up(end_ - span_, kRun));
+      locate(values_, p_.v, span_);
+      for (int first = 0; first < count; first += kRun) {
+        FewRows<Math, T>(first + kRun < count ? keys_ + first + kRun : values_, width_)
+            .multiply_keys(
+                {runs(s_.queries), rows_, nullptr, width_, s_.scores[0] + first, kScoresStride, /*accumulate=*/false},
+                keys_ + first, s_.panel);
+      }
+      for (int row = 0; row < rows_; ++row) weigh(row, count);
+      locate_next_keys();
+      for (int first = 0; first < count; first += kRun) {
+        FewRows<Math, T>(first + kRun < count ? values_ + first + kRun : keys_, width_)
+            .multiply_values(
+                {runs(s_.weights).from(0, first), rows_, nullptr, kRun, s_.sums[0], kSumsStride, /*accumulate=*/true},
+                values_ + first);
+      }
+    }
+  }
+
+  RowPrefetcher<T> locate(Rows& rows, const ops::Heads& heads, int span) const {
+    return locate(rows, heads, index_, kv_head_, sequence_.first_key + span, end_ - span);
+  }
+
+  /// After the last span come the keys of the next head, which in decode is most often this thread's next task.
+  RowPrefetcher<T> locate_next_keys() {
+    const int next = index_ * p_.num_kv_heads + kv_head_ + 1;
+    const int index = next / p_.num_kv_heads;
+    if (span_ + kSpanKeys < end_ || sequence_.num_queries > 1 || index == p_.batch) {
+      return locate(keys_, p_.k, span_ + kSpanKeys);
+    }
+    const ops::AttentionProblem::Sequence sequence = p_.sequence(index);
+    const int span = p_.visible_keys(sequence, 0).first / kSpanKeys * kSpanKeys;
+    return locate(keys_, p_.k, index, next % p_.num_kv_heads, sequence.first_key + span, sequence.num_keys - span);
+  }
+
+  /// Rows past the `remaining` ones are zeros.
+  RowPrefetcher<T> locate(Rows& rows, const ops::Heads& heads, int index, int kv_head, int first, int remaining) const {
     static constexpr T kZeros[ops::kMaxHeadDim] = {};
-    const int count = std::clamp(end - span, 0, kSpanKeys);
+    const int count = std::clamp(remaining, 0, kSpanKeys);
+    const int64_t stride = heads.row_stride;
     for (int j = 0; j < count;) {
-      auto [block, row] = p_.locate(index_, sequence_.first_key + span + j);
+      const auto [block, row] = p_.locate(index, first + j);
       const int stop = p_.block_table != nullptr ? std::min(count, j + p_.page_size - row) : count;
-      while (j < stop) rows[j++] = heads.at<T>(block, row++, kv_head_);
+      for (const T* next = heads.at<T>(block, row, kv_head); j < stop; next += stride) rows[j++] = next;
     }
     std::fill(rows + count, rows + kSpanKeys, kZeros);
     return {rows, round_up(count, 4), p_.head_dim};
@@ -219,6 +265,7 @@ class Task {
   int rows_;
   int64_t width_;
   int span_ = 0;  ///< Its first key.
+  int end_ = 0;   ///< Of the keys that any row sees.
   Rows keys_;
   Rows values_;
   ops::AttentionProblem::Keys visible_[kTaskRows];

@@ -17,10 +17,13 @@ constexpr int kLinePlaces = 2 * kPanelRows;
 /// planes, where the first has the low four bits.
 struct CodedLine {
   CodedLine(const Planes& planes, int64_t line)
-      : low_bytes{bytes(planes, line, 0), bytes(planes, line, 1)},
-        codes(bytes(planes, line, 2)),
-        corrections(bytes(planes, line, 3)),
-        tag(planes.tags() + line) {}
+      : CodedLine(planes.quarter<BFloat16>(line, 0), planes.stride_bytes() / 2, planes.tags() + line) {}
+  /// From its quarters, which lie `stride` elements apart.
+  CodedLine(BFloat16* first, int64_t stride, uint8_t* its_tag)
+      : low_bytes{bytes(first), bytes(first + stride)},
+        codes(bytes(first + 2 * stride)),
+        corrections(bytes(first + 3 * stride)),
+        tag(its_tag) {}
 
   /// From `count` columns at `column` of each row, and zeros for the rest.
   void encode(const std::array<const BFloat16*, kPanelRows>& rows, int64_t column, int64_t count) const;
@@ -32,9 +35,7 @@ struct CodedLine {
   uint8_t* tag;
 
  private:
-  static uint8_t* bytes(const Planes& planes, int64_t line, int64_t plane) {
-    return reinterpret_cast<uint8_t*>(planes.quarter<BFloat16>(line, plane));
-  }
+  static uint8_t* bytes(BFloat16* quarter) { return reinterpret_cast<uint8_t*>(quarter); }
 };
 
 /// Where a row's pair starts. Vectors interleave bytes within blocks of 16, and this order brings the rows out in turn.

@@ -4,7 +4,9 @@
 #define HWY_TARGET_INCLUDE "providers/cpu/product.cpp"
 #include <hwy/foreach_target.h>
 
+#include "providers/cpu/line_reader-inl.h"
 #include "providers/cpu/readers-inl.h"
+#include "providers/cpu/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::cpu::HWY_NAMESPACE {
@@ -14,7 +16,8 @@ namespace {
 constexpr int64_t kFewRows = 64;
 
 /// The work on one block. A very few rows are multiplied as the weights stream past. For more, the weights are
-/// unpacked a slice at a time, and every tile of rows passes by the slice.
+/// unpacked a slice at a time, and every tile of rows passes by the slice. With few tiles, the first does the
+/// unpacking.
 template <class Math, class T>
 class BlockProduct {
  public:
@@ -32,7 +35,13 @@ class BlockProduct {
         panels_(ceil_div(skipped_ + columns_.count, kPanelRows)) {}
 
   Sums run() const {
-    right_.is_packed&& rows_ <= Math::kStreamedRows ? stream<Math::kStreamedRows>() : multiply_slices();
+    if (right_.is_packed && rows_ <= Math::kStreamedRows) {
+      for (int64_t panel = 0; panel < panels_; ++panel) {
+        lead(tile_at({panel, 0}, padded_depth(depth_), rows_), {panel, 0});
+      }
+    } else {
+      multiply_slices();
+    }
     return {scratch_.sums + skipped_};
   }
 
@@ -48,43 +57,63 @@ class BlockProduct {
     return right_.planes.line_of((right_.first + columns_.first) / kPanelRows + slice.panel, slice.first);
   }
 
-  template <int kRows>
-  HWY_NOINLINE void stream() const {
-    if constexpr (kRows > 0) {
-      if (rows_ < kRows) return stream<kRows - 1>();
-      const Runs<Element> left = left_;
-      const Planes planes = right_.planes;
-      for (int64_t panel = 0; panel < panels_; ++panel) {
-        Vec sums[kRows][kPanelVectors];
-#pragma GCC unroll 32
-        for (int i = 0; i < kRows * kPanelVectors; ++i) sums[i / kPanelVectors][i % kPanelVectors] = splat(0);
-        int64_t line = first_line({panel, 0});
-        for (const Element *run = left.data, *end = left.at(0, padded_depth(depth_)); run < end; run += left.stride) {
-#pragma GCC unroll 1
-          for (int64_t first = 0; first < kRun; first += kLineColumns, ++line) {
-            read_line<T>(planes, line, first, [&](int64_t k, int vector, auto values) HWY_ATTR {
-#pragma GCC unroll 4
-              for (int row = 0; row < kRows; ++row) {
-                sums[row][vector] = Math::add(sums[row][vector], run + row * kRun + k, values);
-              }
-            });
-          }
-        }
-#pragma GCC unroll 32
-        for (int i = 0; i < kRows * kPanelVectors; ++i) {
-          store(scratch_.sums + i / kPanelVectors * Sums::kStride + panel * kPanelRows + i % kPanelVectors * kLanes,
-                sums[i / kPanelVectors][i % kPanelVectors]);
-        }
-      }
+  Element* unpacked() const { return reinterpret_cast<Element*>(scratch_.slice); }
+
+  /// The first tile of a slice.
+  Tile<Element> tile_at(Slice slice, int64_t depth, int64_t rows) const {
+    return {.left = left_.from(0, slice.first),
+            .rows = rows,
+            .panel = unpacked(),
+            .depth = depth,
+            .sums = scratch_.sums + slice.panel * kPanelRows,
+            .sums_stride = Sums::kStride,
+            .accumulate = slice.first > 0};
+  }
+
+  /// Multiplies a first tile straight from the packed weights, and unpacks them if there are more rows.
+  void lead(const Tile<Element>& tile, Slice slice) const {
+    if constexpr (Math::kLeadingRows > 0) {
+      if (tile.rows < rows_) return stream<Math::kLeadingRows, true>(tile, first_line(slice));
+      with_constant_rows<Math::kLeadingRows>(
+          rows_, [&]<int kRows>() HWY_ATTR { stream<kRows, false>(tile, first_line(slice)); });
     }
   }
 
-  HWY_NOINLINE void unpack(Slice slice, int64_t depth, Element* target) const {
+  template <int kRows, bool kUnpacks>
+  HWY_NOINLINE void stream(const Tile<Element>& tile, int64_t first_line) const {
+    constexpr int kVectors = kRows <= Math::kStreamedRows ? kPanelVectors : vectors_for(kRows, kVectorRegisters / 2);
+    Lookahead ahead = tile.ahead.over(kPanelVectors / kVectors * tile.depth / kLineColumns);
+    for (LinePass<kVectors> pass; pass.index < pass.kCount; ++pass.index) {
+      HeldSums<Math, kRows, kVectors> sums(tile, pass);
+      LineReader<Element, T, kVectors> reader(right_.planes, first_line, pass);
+      Element* target = unpacked() + pass[0] * kLanes * kStepColumns<Element>;
+      for (const Element *run = tile.left.data, *end = tile.left.at(0, tile.depth); run < end;
+           run += tile.left.stride) {
+#pragma GCC unroll 1
+        for (const Element* left = run; left < run + kRun; left += kLineColumns, target += kLineColumns * kPanelRows) {
+          if constexpr (kUnpacks || kRows > Math::kStreamedRows) ahead.advance();
+          reader.read([&](int64_t k, const auto& get) HWY_ATTR {
+            if constexpr (kUnpacks) put<kVectors>(target, k, get);
+            sums.add(left + k, get);
+          });
+        }
+      }
+      sums.save(pass);
+    }
+  }
+
+  template <int kVectors>
+  static HWY_INLINE void put(Element* target, int64_t k, const auto& get) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) Math::put(target, k, LinePass<kVectors>()[i], get(i));
+  }
+
+  HWY_NOINLINE void unpack(Slice slice, int64_t depth) const {
+    Element* const target = unpacked();
     if (right_.is_packed) {
-      const Planes planes = right_.planes;
-      for (int64_t first = 0, line = first_line(slice); first < depth; first += kLineColumns, ++line) {
-        read_line<T>(planes, line, first,
-                     [target](int64_t k, int vector, auto values) HWY_ATTR { Math::put(target, k, vector, values); });
+      LineReader<Element, T, kPanelVectors> reader(right_.planes, first_line(slice), {});
+      for (int64_t first = 0; first < depth; first += kLineColumns) {
+        reader.read([&](int64_t k, const auto& get) HWY_ATTR { put<kPanelVectors>(target, first + k, get); });
       }
       return;
     }
@@ -109,23 +138,31 @@ class BlockProduct {
       return by_panel ? Slice{step / slices, step % slices * slice_depth}
                       : Slice{step % panels_, step / panels_ * slice_depth};
     };
-    auto* const unpacked = reinterpret_cast<Element*>(scratch_.slice);
+    // Leading does not pay if it splits what would be one tile, nor before many tiles.
+    const bool leads = right_.is_packed && Math::kLeadingRows > 0 &&
+                       rows_ <= Math::kLeadingRows + 2 * Math::kTileRows &&
+                       (rows_ <= Math::kLeadingRows || rows_ > Math::kTileRows);
+    const int64_t first_rows = std::min(rows_, leads ? Math::kLeadingRows : Math::kTileRows);
+    const int64_t tiles = 1 + ceil_div(rows_ - first_rows, Math::kTileRows);
     for (int64_t step = 0; step < panels_ * slices; ++step) {
       const Slice slice = slice_at(step);
-      const int64_t depth = std::min(slice_depth, padded_depth(depth_) - slice.first);
-      unpack(slice, depth, unpacked);
-      Tile<Element> tile{
-          .panel = unpacked, .depth = depth, .sums_stride = Sums::kStride, .accumulate = slice.first > 0};
+      Tile<Element> tile = tile_at(slice, std::min(slice_depth, padded_depth(depth_) - slice.first), first_rows);
       if (right_.is_packed) {
-        tile.ahead = {
-            reinterpret_cast<const std::byte*>(right_.planes.quarter<T>(first_line(slice_at(step + 1)), 0)),
-            right_.planes.stride_bytes(),
-            static_cast<int>(depth / kLineColumns * kPanelRows * sizeof(T) / ceil_div(rows_, Math::kTileRows))};
+        tile.ahead = {reinterpret_cast<const std::byte*>(right_.planes.quarter<T>(first_line(slice_at(step + 1)), 0)),
+                      right_.planes.stride_bytes(),
+                      static_cast<int>(tile.depth / kLineColumns * kPanelRows * sizeof(T) / tiles)};
       }
-      for (int64_t row = 0; row < rows_; row += Math::kTileRows, tile.ahead.next += tile.ahead.bytes) {
+      if (leads) {
+        lead(tile, slice);
+      } else {
+        unpack(slice, tile.depth);
+        math.multiply(tile);
+      }
+      for (int64_t row = first_rows; row < rows_; row += Math::kTileRows) {
         tile.left = left_.from(row, slice.first);
+        tile.sums += tile.rows * Sums::kStride;
         tile.rows = std::min(Math::kTileRows, rows_ - row);
-        tile.sums = scratch_.sums + row * Sums::kStride + slice.panel * kPanelRows;
+        tile.ahead.next += tile.ahead.bytes;
         math.multiply(tile);
       }
     }

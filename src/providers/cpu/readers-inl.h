@@ -1,5 +1,4 @@
-// The ways to read a panel's columns. Each calls `visit(k, vector, values)`, where the values are one vector of column
-// `k` as Vec or, for bfloat16, of that column and the next as Pairs. For each vector, `k` only grows.
+// Lays plain rows out as either operand of a product.
 #if defined(TENON_CPU_READERS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TENON_CPU_READERS_INL_H
 #undef TENON_CPU_READERS_INL_H
@@ -7,83 +6,10 @@
 #define TENON_CPU_READERS_INL_H
 #endif
 
-#include "providers/cpu/coded_lines.h"
 #include "providers/cpu/units-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::cpu::HWY_NAMESPACE {
-
-/// How far ahead in each plane memory is asked for.
-constexpr int64_t kPrefetchBytes = 768;
-
-HWY_INLINE void prefetch_after(const void* memory) {
-  __builtin_prefetch(static_cast<const std::byte*>(memory) + kPrefetchBytes);
-}
-
-#if HWY_TARGET == HWY_SCALAR
-template <bool kIsCorrected, class Visit>
-HWY_INLINE void read_coded(const CodedLine& line, int64_t k, const Visit& visit) {
-  for (int i = 0; i < 2 * kPanelRows; ++i) {
-    const int column = i / kPanelRows * 2;
-    const int row = i % kPanelRows;
-    visit(k + column, row,
-          hn::Set(kBits, line.decode(row, column).bits | uint32_t{line.decode(row, column + 1).bits} << 16));
-  }
-}
-#else
-alignas(16) constexpr auto kHighBytes = [] {
-  std::array<std::array<uint8_t, 16>, 256> tables{};
-  for (int i = 0; i < 256 * 16; ++i) tables[i / 16][i % 16] = high_byte(i / 16, i % 16);
-  return tables;
-}();
-
-template <bool kIsCorrected, class Visit>
-HWY_INLINE void read_coded(const CodedLine& line, int64_t k, const Visit& visit) {
-  constexpr hn::Repartition<uint8_t, Floats> kBytes;
-  constexpr hn::Repartition<uint16_t, Floats> kWords;
-  const auto table = hn::LoadDup128(kBytes, kHighBytes[*line.tag].data());
-  const auto half = [&](const uint8_t* both, int pair) HWY_ATTR {
-    const auto words = hn::BitCast(kWords, hn::LoadU(kBytes, both));
-    return hn::And(pair == 0 ? words : hn::ShiftRight<4>(words), hn::Set(kWords, 0x0F0F));
-  };
-#pragma GCC unroll 8
-  for (int i = 0; i < kPanelVectors; ++i) {
-    const int vector = i / 2;
-    const int pair = i % 2;
-    const int place = vector * kLanes * 4;
-    auto high = hn::TableLookupBytes(table, hn::BitCast(kBytes, half(line.codes + place, pair)));
-    if constexpr (kIsCorrected) {
-      high = hn::Xor(high, hn::BitCast(kBytes, hn::ShiftLeft<3>(half(line.corrections + place, pair))));
-    }
-    const auto low = hn::LoadU(kBytes, line.low_bytes[pair] + place);
-    visit(k + 2 * pair, vector, hn::BitCast(kBits, hn::InterleaveLower(kBytes, low, high)));
-    visit(k + 2 * pair, vector + kPanelVectors / 2, hn::BitCast(kBits, hn::InterleaveUpper(kBytes, low, high)));
-  }
-}
-#endif
-
-/// Reads one line of a packed matrix as the columns from `k` on.
-template <class T, class Visit>
-HWY_INLINE void read_line(const Planes& planes, int64_t index, int64_t k, const Visit& visit) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    const CodedLine line(planes, index);
-    prefetch_after(line.low_bytes[0]);
-    prefetch_after(line.low_bytes[1]);
-    prefetch_after(line.codes);
-    // Later tags stand in for corrections that are not wanted, which spares a branch.
-    const bool will_correct = line.tag[Planes::kTagsAhead] >= kCorrected;
-    __builtin_prefetch(will_correct ? line.corrections + Planes::kTagsAhead * kLinePlaces
-                                    : line.tag + 2 * kCacheLineBytes);
-    HWY_UNLIKELY(*line.tag >= kCorrected) ? read_coded<true>(line, k, visit) : read_coded<false>(line, k, visit);
-  } else {
-    for (int64_t column = 0; column < kLineColumns; ++column) {
-      const T* values = planes.quarter<T>(index, column);
-      for (int64_t row = 0; row < kPanelRows; row += kCacheLineBytes / sizeof(T)) prefetch_after(values + row);
-#pragma GCC unroll 32
-      for (int vector = 0; vector < kPanelVectors; ++vector) visit(k + column, vector, load(values + vector * kLanes));
-    }
-  }
-}
 
 /// 16 bytes from `offset` of every fourth row, side by side.
 template <class Words>
@@ -147,9 +73,9 @@ class RowPrefetcher {
 };
 
 /// Fills `panel` from 32 rows of `columns` elements that lie `step` apart, and pads it to whole runs.
-template <class Math, class T>
+template <class Math, class T, class Prefetcher>
 HWY_NOINLINE void transpose_rows(typename Math::Element* panel, const T* const* rows, int64_t columns, int64_t step,
-                                 RowPrefetcher<T>& ahead) {
+                                 Prefetcher& ahead) {
   constexpr int64_t kPerWord = sizeof(uint32_t) / sizeof(T);
   for (int vector = 0; vector < kPanelVectors; ++vector, rows += kLanes) {
     for (int64_t first = 0; first < padded_depth(columns); first += kRun) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "providers/cpu/panels.h"
 
 namespace tenon::cpu {
@@ -33,6 +35,15 @@ struct Runs {
 struct Lookahead {
   void prefetch() const {
     for (int plane = 0; plane < 3; ++plane) __builtin_prefetch(next + plane * plane_stride, 0, 2);
+  }
+
+  /// For a loop that calls `advance` in each of its turns.
+  Lookahead over(int64_t turns) const {
+    return {next, plane_stride, std::min<int>(bytes / static_cast<int>(turns), kCacheLineBytes)};
+  }
+  void advance() {
+    prefetch();
+    next += bytes;
   }
 
   const std::byte* next = nullptr;

@@ -18,16 +18,47 @@ namespace tenon::cpu::HWY_NAMESPACE {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 
+/// The vectors of a panel that one pass over it takes: neighbours, or as many from each half of the panel.
+template <int kVectors, bool kIsSplit = false>
+struct Pass {
+  static constexpr int kNeighbours = kIsSplit ? kVectors / 2 : kVectors;
+  static constexpr int kCount = kPanelVectors / kVectors;
+
+  int64_t operator[](int i) const {
+    return index * kNeighbours + i % kNeighbours + i / kNeighbours * (kPanelVectors / 2);
+  }
+
+  int64_t index = 0;
+};
+
 /// Two neighbouring columns of bfloat16, the first in the low half of each lane.
 using Pairs = hn::Vec<decltype(kBits)>;
 
 HWY_INLINE Vec first_of(Pairs pairs) { return hn::BitCast(kFloats, hn::ShiftLeft<16>(pairs)); }
 HWY_INLINE Vec second_of(Pairs pairs) { return hn::BitCast(kFloats, hn::And(pairs, hn::Set(kBits, 0xFFFF0000))); }
+HWY_INLINE Pairs pairs_of(Vec first, Vec second) {
+  return hn::Or(hn::ShiftRight<16>(hn::BitCast(kBits, first)), hn::BitCast(kBits, second));
+}
 
-// In each unit, `put` stores one vector of column `k` of a panel, or of that column and the next. `add` takes a sum
-// through the same, and `multiply` through a tile of at most kTileRows. An object stands for the use of the registers.
-// Up to kStreamedRows rows are multiplied as the weights are read. For more, kSliceDepth columns are unpacked at a
-// time.
+struct PairedLayout {
+  using Element = BFloat16;
+
+  static HWY_INLINE void put(BFloat16* panel, int64_t k, int64_t vector, Pairs pairs) {
+    hn::StoreU(pairs, kBits, reinterpret_cast<uint32_t*>(panel + k * kPanelRows) + vector * kLanes);
+  }
+  static HWY_INLINE void put(BFloat16* panel, int64_t k, int64_t vector, Vec first, Vec second) {
+    put(panel, k, vector, pairs_of(first, second));
+  }
+  static HWY_INLINE Pairs get(const BFloat16* panel, int64_t k, int64_t vector) {
+    return hn::LoadU(kBits, reinterpret_cast<const uint32_t*>(panel + k * kPanelRows) + vector * kLanes);
+  }
+};
+
+// In each unit, `put` stores one vector of column `k` of a panel, or of that column and the next, and `get` loads it.
+// `add` takes a sum through the same, and `multiply` through a tile of at most kTileRows. An object stands for the use
+// of the registers.
+// Up to kLeadingRows rows can be multiplied as the weights are read, and up to kStreamedRows in one pass. For more
+// rows, kSliceDepth columns are unpacked at a time.
 template <Unit kUnit>
 struct Arithmetic;
 
@@ -38,7 +69,8 @@ struct Arithmetic<Unit::kVector> {
   static constexpr std::string_view kName = kTarget;
   // With 16 registers, 6 rows by 2 vectors of sums leave room for the weights and a broadcast.
   static constexpr int64_t kTileRows = kLanes == 16 ? 8 : 6;
-  static constexpr int64_t kStreamedRows = kLanes == 16 ? 4 : 2;
+  static constexpr int64_t kLeadingRows = kLanes == 16 ? 8 : 4;
+  static constexpr int64_t kStreamedRows = kLanes == 16 ? 8 : 2;
   static constexpr int64_t kSliceDepth = 128;
 
   explicit Arithmetic(int64_t /*rows*/) {}
@@ -56,42 +88,34 @@ struct Arithmetic<Unit::kVector> {
   static HWY_INLINE Vec get(const float* panel, int64_t k, int64_t vector) {
     return load(panel + k * kPanelRows + vector * kLanes);
   }
+  static HWY_INLINE Vec get(const BFloat16* panel, int64_t k, int64_t vector) {
+    const Pairs pairs = PairedLayout::get(panel, k - k % 2, vector);
+    return k % 2 == 0 ? first_of(pairs) : second_of(pairs);
+  }
 
   static HWY_INLINE Vec add(Vec sum, const float* left, Vec column) {
 #if HWY_TARGET <= HWY_AVX2
     // Left to itself, GCC moves the sums of an unrolled loop between registers, runs out, and loads operands twice.
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(splat(*left).raw), "v"(column.raw));
     return sum;
+#elif HWY_TARGET == HWY_SSE4
+    sum = hn::MulAdd(splat(*left), column, sum);
+    asm volatile("" : "+x"(sum.raw));  // Likewise.
+    return sum;
 #else
     return hn::MulAdd(splat(*left), column, sum);
 #endif
-  }
-  static HWY_INLINE Vec add(Vec sum, const float* left, Pairs pairs) {
-    return add(add(sum, left, first_of(pairs)), left + 1, second_of(pairs));
   }
   static void multiply(const Tile<float>& tile);
 };
 
 #if HWY_TARGET <= HWY_AVX3
-struct PairedLayout {
-  using Element = BFloat16;
-
-  static HWY_INLINE void put(BFloat16* panel, int64_t k, int64_t vector, Pairs pairs) {
-    hn::StoreU(pairs, kBits, reinterpret_cast<uint32_t*>(panel + k * kPanelRows) + vector * kLanes);
-  }
-  static HWY_INLINE void put(BFloat16* panel, int64_t k, int64_t vector, Vec first, Vec second) {
-    put(panel, k, vector, hn::Or(hn::ShiftRight<16>(hn::BitCast(kBits, first)), hn::BitCast(kBits, second)));
-  }
-  static HWY_INLINE Pairs get(const BFloat16* panel, int64_t k, int64_t vector) {
-    return hn::LoadU(kBits, reinterpret_cast<const uint32_t*>(panel + k * kPanelRows) + vector * kLanes);
-  }
-};
-
 template <>
 struct Arithmetic<Unit::kDotProduct> : PairedLayout {
   static constexpr std::string_view kName = "avx512bf16";
   static constexpr int64_t kTileRows = 8;
-  static constexpr int64_t kStreamedRows = 4;
+  static constexpr int64_t kLeadingRows = 8;
+  static constexpr int64_t kStreamedRows = 8;
   static constexpr int64_t kSliceDepth = 256;
 
   explicit Arithmetic(int64_t /*rows*/) {}
@@ -109,6 +133,7 @@ struct Arithmetic<Unit::kDotProduct> : PairedLayout {
 template <>
 struct Arithmetic<Unit::kAmx> : PairedLayout, AmxRegisters {
   static constexpr std::string_view kName = "amx";
+  static constexpr int64_t kLeadingRows = 0;
   static constexpr int64_t kStreamedRows = 0;
   static constexpr int64_t kSliceDepth = 512;
 
