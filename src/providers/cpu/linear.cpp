@@ -60,18 +60,25 @@ class Projection {
         const auto out_row = [&](int64_t i) {
           return args.out.data<T>() + out_rows(block.rows.first + i) + block.columns.first;
         };
-        T* const out = out_row(row);
         // A block's rows are too short and too far apart for the hardware's prefetcher.
         const T* const later = out_row(std::min(row + 8, block.rows.count - 1));
-        for_each_vector(block.columns.count, [&](int64_t i, int64_t n) HWY_ATTR {
-          __builtin_prefetch(later + i);
-          const auto biased = [&](int part) HWY_ATTR {
-            const Vec sum = load(sums[part][row] + i, n);
-            return bias != nullptr ? hn::Add(sum, load(bias + part * width + block.columns.first + i, n)) : sum;
-          };
-          store(out + i, parts_ == 1 ? biased(0) : silu_times<T>(round_to<T>(biased(0)), round_to<T>(biased(1))), n);
-        });
+        for (int64_t i = 0; i < block.columns.count; i += kCacheLineBytes / sizeof(T)) __builtin_prefetch(later + i);
+        write_row(out_row(row), sums[0][row], parts_ == 2 ? sums[1][row] : nullptr,
+                  bias != nullptr ? bias + block.columns.first : nullptr, width, block.columns.count);
       }
+    });
+  }
+
+  /// `ups` and `bias` may be null. The ups' bias lies `width` after the gates'.
+  template <class T>
+  static HWY_NOINLINE HWY_FLATTEN void write_row(T* out, const float* sums, const float* ups, const T* bias,
+                                                 int64_t width, int64_t count) {
+    for_each_vector(count, [&](int64_t i, int64_t n) HWY_ATTR {
+      const auto biased = [&](const float* part, int64_t first) HWY_ATTR {
+        return bias != nullptr ? hn::Add(load(part + i, n), load(bias + first + i, n)) : load(part + i, n);
+      };
+      const Vec sum = biased(sums, 0);
+      store(out + i, ups == nullptr ? sum : silu_times<T>(round_to<T>(sum), round_to<T>(biased(ups, width))), n);
     });
   }
 
