@@ -84,7 +84,12 @@ def key_paths(value, path=""):
 
 def test_the_keys_of_json_output(checkpoint, tmp_path):
     (tmp_path / "ops.json").write_text("{}")
+    (tmp_path / "idle.json").write_text('{"silu_and_mul": {"implementations": ["idle"]}}')
+    (tmp_path / "idle.py").write_text(
+        'import tenon\ntenon.provider("silu_and_mul", name="idle", device="cpu")(lambda out, input: None)'
+    )
     model = ["--model", checkpoint]
+    wrong = ["--plugin=idle.py", "--ops=idle.json"]
     commands = {
         "conform": ["conform", "silu_and_mul", "--size=37"],
         "explain": ["explain", *model],
@@ -92,10 +97,16 @@ def test_the_keys_of_json_output(checkpoint, tmp_path):
         "ops": ["ops"],
         "verify": ["verify", *model, "--max-tokens=1"],
         "verify --against": ["verify", *model, "--max-tokens=1", "--against=ops.json"],
+        "failing conform": ["conform", "silu_and_mul", "--size=37", *wrong],
+        "failing verify": ["verify", *model, "--max-tokens=1", *wrong],
+        "bench ops": ["bench", "ops", "argmax", "--case=1 rows*"],
+        "bench engine": ["bench", "engine", *model, "--rounds=1", "prefill:8"],
     }
     printed = {
-        name: run_tenon(*command, "--device=cpu", "--json", cwd=tmp_path).stdout for name, command in commands.items()
+        name: run_tenon(*command, "--device=cpu", "--json", cwd=tmp_path, check="failing" not in name).stdout
+        for name, command in commands.items()
     }
+    printed |= {name: f"[{','.join(printed[name].splitlines())}]" for name in printed if name.startswith("bench")}
     printed["trace"] = (tmp_path / "trace.json").read_text()
     printed["manifest"] = (Path(_native.__file__).parent / "lib/tenon_manifest.json").read_text()
     outputs = {name: json.loads(text) for name, text in printed.items()}
