@@ -87,6 +87,7 @@ ImaginedTeam::ImaginedTeam(int size) {
   imagined_.rank.count = size;
   imagined_.shares_gpus = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
   set_process_group(&imagined_);
+  if (imagined_.shares_gpus) choose_gpu();  // CUDA sees no GPU at all if one is listed twice.
 }
 
 Team::Team(int64_t size, const Warn& warn) : ranks_on_machine_(launch_variable("LOCAL_SIZE").value_or(1)) {
