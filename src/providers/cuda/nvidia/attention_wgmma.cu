@@ -183,8 +183,7 @@ __device__ void feed_values(const Params& params, Shared<kDim>& shared) {
     shared.task_ring.await_full(round);
     const Task task = shared.tasks[round % kStages];
     if (task.end_tile == 0) return;
-    __syncwarp();
-    shared.task_ring.release(round);
+    shared.task_ring.release_alone(round);
     load_tiles(params, task, params.values, params.problem.v, shared.values, shared.value_ring, step);
   }
 }
@@ -379,8 +378,7 @@ class Consumer {
           *reinterpret_cast<const uint4*>(chunk_in(round_ - 1, row(i % 2), i / 2 * 4 + lane_index() % 4));
     }
     fence_async_proxy();
-    __syncwarp();
-    shared_.task_ring.release(round_ - 1);
+    shared_.task_ring.release_alone(round_ - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = task.first_token + token_[half];
@@ -422,7 +420,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_wgmma_kernel(const __gr
   if constexpr (kHasWgmma) {
     auto& shared = shared_storage<Shared<kDim>>();
     if (threadIdx.x == 0) {
-      shared.task_ring.init(1, kConsumerWarps + 1);
+      shared.task_ring.init(1, kConsumerThreads + kWarpSize);
       shared.key_ring.init(1, kConsumerWarps);
       shared.value_ring.init(1, kConsumerWarps);
       prefetch_map(params.queries);
