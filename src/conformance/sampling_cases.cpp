@@ -43,6 +43,15 @@ void add_draws(std::vector<Case>& cases) {
                      set(logits.row(4), 0, NAN);
                      return draws(o, logits, {5, -1, 30});
                    }});
+  cases.push_back({"more ties than a block has threads", [](Operands& o) {
+                     constexpr int64_t kTied = 2990;
+                     const Tensor logits = o.normal({6, kTied + 34});
+                     for (int64_t row = 0; row < logits.shape[0]; ++row) {
+                       const double tie = row % 3 == 0 ? -INFINITY : static_cast<double>(row % 3) * 3 - 5;
+                       set_all(logits.row(row).narrow(0, 30, kTied), std::vector<double>(kTied, tie));
+                     }
+                     return draws(o, logits, {40, 20});
+                   }});
 }
 
 void add_adjustments(std::vector<Case>& cases) {

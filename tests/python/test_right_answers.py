@@ -127,3 +127,9 @@ def test_the_qwen3_moe_shape_errs_no_more_than_transformers_on_cuda(full_width_m
 @pytest.mark.parametrize("batch", [1, 2, 32, 128])
 def test_the_llama_shape_errs_no_more_than_transformers_on_cuda(full_width_llama, batch):
     assert_right_at_batch(full_width_llama, "bfloat16", batch, 20_000)
+
+
+def test_a_deep_product_with_a_bias_and_a_ragged_last_block_on_cuda(tmp_path_factory):
+    small = {"num_hidden_layers": 2, "vocab_size": 20_000, "intermediate_size": 1024}
+    folder = save_shape(tmp_path_factory, "llama-3.1-8b", num_key_value_heads=4, attention_bias=True, **small)
+    assert_right_at_batch(folder, "bfloat16", 2, 20_000)

@@ -162,7 +162,7 @@ struct NormParams {
 // until the others have counted themselves done with reading, and then writes both.
 // With three tiles, two blocks leave a multiprocessor just the registers for one of attention, which then starts early.
 template <class T, int kTiles>
-__global__ void __maxnreg__(kTiles == 2 ? 80 : 104)
+__global__ void __maxnreg__(kTiles == 2 ? 80 : 96)
     add_norm_linear_kernel(const __grid_constant__ Params<T> p, const NormParams<T> norm) {
   using P = WidePack<T>;
   extern __shared__ uint4 shared_rows[];
