@@ -4,6 +4,7 @@
 
 #include "conformance/operands.h"
 #include "core/packing.h"
+#include "core/thread_pool.h"
 #include "ops/flash_attn_with_kvcache.h"
 #include "ops/fused/add_norm_linear.h"
 #include "ops/fused_experts.h"
@@ -83,10 +84,28 @@ TEST_P(CpuKernels, AProductsRowDependsOnNeitherItsCompanyNorThePacking) {
     const Tensor in_panels = packed(weight);
     const Tensor whole = o.blank({300, 70});
     run(ops::Linear{input, weight, {}, whole});
-    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33, 70}) {
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 32, 33, 70}) {
       const Tensor part = o.blank({rows, 70});
       run(ops::Linear{input.narrow(0, 2 * rows, rows), in_panels, {}, part});
       EXPECT_TRUE(have_same_bits(part, whole.narrow(0, 2 * rows, rows))) << rows << " rows";
+    }
+  });
+}
+
+TEST_P(CpuKernels, AFewRowsGoOnFromOnePanelToTheNext) {
+  const int64_t columns = 256 * thread_count() + 7;  // With fewer, every task would take a single panel.
+  for_each_kernel<ops::Linear>([&](Operands& o) {
+    for (const int64_t depth : {20, 64, 70}) {
+      const Tensor input = o.normal({18, depth});
+      const Tensor weight = o.normal({columns, depth}, 0.02);
+      const Tensor in_panels = packed(weight);
+      const Tensor whole = o.blank({18, columns});
+      run(ops::Linear{input, weight, {}, whole});
+      for (const int64_t rows : {1, 18}) {
+        const Tensor part = o.blank({rows, columns});
+        run(ops::Linear{input.narrow(0, 0, rows), in_panels, {}, part});
+        EXPECT_TRUE(have_same_bits(part, whole.narrow(0, 0, rows))) << rows << " rows of depth " << depth;
+      }
     }
   });
 }

@@ -9,6 +9,7 @@ namespace tenon::cpu {
 namespace {
 
 constexpr int64_t kHalf = 16;
+constexpr int64_t kSumBytes = sizeof(float);
 constexpr int64_t kRunBytes = kRun * sizeof(BFloat16);
 constexpr int64_t kPairBytes = 2 * kPanelRows * sizeof(BFloat16);
 
@@ -21,47 +22,51 @@ struct alignas(kCacheLineBytes) Shapes {
 
 /// Registers 0 to 3 hold 32 by 32 sums, 4 and 5 the upper and lower rows, and 6 and 7 the two halves of the panel.
 template <bool kHasLower>
-[[gnu::target("amx-tile,amx-bf16")]] void multiply_halves(const Tile<BFloat16>& tile) {
-  const int64_t stride = tile.sums_stride * static_cast<int64_t>(sizeof(float));
-  float* const upper = tile.sums;
-  float* const lower = tile.sums + kHalf * tile.sums_stride;
-  if (tile.accumulate) {
-    _tile_loadd(0, upper, stride);
-    _tile_loadd(1, upper + kHalf, stride);
+struct Halves {
+  [[gnu::target("amx-tile")]] static void load(const float* sums, int64_t stride) {
+    _tile_loadd(0, sums, stride * kSumBytes);
+    _tile_loadd(1, sums + kHalf, stride * kSumBytes);
     if constexpr (kHasLower) {
-      _tile_loadd(2, lower, stride);
-      _tile_loadd(3, lower + kHalf, stride);
+      _tile_loadd(2, sums + kHalf * stride, stride * kSumBytes);
+      _tile_loadd(3, sums + kHalf * stride + kHalf, stride * kSumBytes);
     }
-  } else {
-    _tile_zero(0);
-    _tile_zero(1);
-    _tile_zero(2);
-    _tile_zero(3);
   }
-  // Half a tile is over too soon to hide a slice's prefetching.
-  const int64_t lines_per_run = !kHasLower ? 0 : ceil_div(tile.ahead.bytes * kRun, tile.depth * kCacheLineBytes);
-  Lookahead ahead = tile.ahead;
-  for (int64_t k = 0; k < tile.depth; k += kRun) {
+
+  [[gnu::target("amx-tile,amx-bf16")]] static void add_run(const BFloat16* left, const BFloat16* panel) {
     // The rows pass through once, and are loaded so as to leave the panel in the first cache.
-    _tile_stream_loadd(4, tile.left.at(0, k), kRunBytes);
-    _tile_loadd(6, tile.panel + k * kPanelRows, kPairBytes);
+    _tile_stream_loadd(4, left, kRunBytes);
+    _tile_loadd(6, panel, kPairBytes);
     _tile_dpbf16ps(0, 4, 6);
-    _tile_loadd(7, tile.panel + k * kPanelRows + 2 * kHalf, kPairBytes);
+    _tile_loadd(7, panel + 2 * kHalf, kPairBytes);
     _tile_dpbf16ps(1, 4, 7);
     if constexpr (kHasLower) {
-      _tile_stream_loadd(5, tile.left.at(kHalf, k), kRunBytes);
+      _tile_stream_loadd(5, left + kHalf * kRun, kRunBytes);
       _tile_dpbf16ps(2, 5, 6);
       _tile_dpbf16ps(3, 5, 7);
     }
-    for (int64_t line = 0; line < lines_per_run; ++line, ahead.next += kCacheLineBytes) ahead.prefetch();
   }
-  _tile_stored(0, upper, stride);
-  _tile_stored(1, upper + kHalf, stride);
-  if constexpr (kHasLower) {
-    _tile_stored(2, lower, stride);
-    _tile_stored(3, lower + kHalf, stride);
+
+  [[gnu::target("amx-tile")]] static void save(float* sums, int64_t stride) {
+    _tile_stored(0, sums, stride * kSumBytes);
+    _tile_stored(1, sums + kHalf, stride * kSumBytes);
+    if constexpr (kHasLower) {
+      _tile_stored(2, sums + kHalf * stride, stride * kSumBytes);
+      _tile_stored(3, sums + kHalf * stride + kHalf, stride * kSumBytes);
+    }
   }
-}
+
+  [[gnu::target("amx-tile,amx-bf16")]] static void multiply(const Tile<BFloat16>& tile) {
+    tile.accumulate ? load(tile.sums, tile.sums_stride) : AmxRegisters::clear();
+    // Half a tile is over too soon to hide a slice's prefetching.
+    const int64_t lines_per_run = !kHasLower ? 0 : ceil_div(tile.ahead.bytes * kRun, tile.depth * kCacheLineBytes);
+    Lookahead ahead = tile.ahead;
+    for (int64_t k = 0; k < tile.depth; k += kRun) {
+      add_run(tile.left.at(0, k), tile.panel + k * kPanelRows);
+      for (int64_t line = 0; line < lines_per_run; ++line, ahead.next += kCacheLineBytes) ahead.prefetch();
+    }
+    save(tile.sums, tile.sums_stride);
+  }
+};
 
 }  // namespace
 
@@ -76,7 +81,22 @@ AmxRegisters::AmxRegisters(int64_t rows) {
 AmxRegisters::~AmxRegisters() { asm volatile("tilerelease"); }
 
 void AmxRegisters::multiply(const Tile<BFloat16>& tile) {
-  tile.rows > kHalf ? multiply_halves<true>(tile) : multiply_halves<false>(tile);
+  tile.rows > kHalf ? Halves<true>::multiply(tile) : Halves<false>::multiply(tile);
+}
+
+[[gnu::target("amx-tile")]] void AmxRegisters::clear() {
+  _tile_zero(0);
+  _tile_zero(1);
+  _tile_zero(2);
+  _tile_zero(3);
+}
+
+void AmxRegisters::add_run(int64_t rows, const BFloat16* left, const BFloat16* panel) {
+  rows > kHalf ? Halves<true>::add_run(left, panel) : Halves<false>::add_run(left, panel);
+}
+
+void AmxRegisters::save(int64_t rows, float* sums, int64_t stride) {
+  rows > kHalf ? Halves<true>::save(sums, stride) : Halves<false>::save(sums, stride);
 }
 
 }  // namespace tenon::cpu

@@ -16,6 +16,11 @@ class AmxRegisters {
 
   /// May write sums up to the next multiple of 16 rows.
   static void multiply(const Tile<BFloat16>& tile);
+
+  // The steps of `multiply`, for a panel that comes a run at a time.
+  static void clear();
+  static void add_run(int64_t rows, const BFloat16* left, const BFloat16* panel);
+  static void save(int64_t rows, float* sums, int64_t stride);
 };
 
 }  // namespace tenon::cpu

@@ -35,12 +35,14 @@ class BlockProduct {
         panels_(ceil_div(skipped_ + columns_.count, kPanelRows)) {}
 
   Sums run() const {
-    if (right_.is_packed && rows_ <= Math::kStreamedRows) {
+    if (!right_.is_packed || rows_ > Math::kStreamedRows) {
+      multiply_slices();
+    } else if constexpr (Math::kLeadingRows == 0) {
+      stream_through_cache();
+    } else {
       for (int64_t panel = 0; panel < panels_; ++panel) {
         lead(tile_at({panel, 0}, padded_depth(depth_), rows_), {panel, 0});
       }
-    } else {
-      multiply_slices();
     }
     return {scratch_.sums + skipped_};
   }
@@ -102,20 +104,42 @@ class BlockProduct {
     }
   }
 
+  /// For a unit that multiplies only out of memory. Each run is unpacked a turn before it is multiplied, so that the
+  /// unit does not wait for the stores, nor the reading for the unit.
+  HWY_NOINLINE void stream_through_cache() const {
+    const Math math(rows_);
+    LineReader<Element, T, kPanelVectors> reader(right_.planes, first_line({0, 0}), {});
+    Element* ready = unpacked();
+    Element* next = ready + kRun * kPanelRows;
+    unpack_lines(reader, ready, kRun);
+    for (int64_t panel = 0; panel < panels_; ++panel) {
+      math.clear();
+      for (int64_t first = 0; first < padded_depth(depth_); first += kRun) {
+        if (first + kRun < depth_ || panel + 1 < panels_) unpack_lines(reader, next, kRun);
+        math.add_run(rows_, left_.at(0, first), ready);
+        std::swap(ready, next);
+      }
+      math.save(rows_, scratch_.sums + panel * kPanelRows, Sums::kStride);
+    }
+  }
+
   template <int kVectors>
   static HWY_INLINE void put(Element* target, int64_t k, const auto& get) {
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) Math::put(target, k, LinePass<kVectors>()[i], get(i));
   }
 
+  static HWY_INLINE void unpack_lines(LineReader<Element, T, kPanelVectors>& reader, Element* target, int64_t depth) {
+    for (int64_t first = 0; first < depth; first += kLineColumns) {
+      reader.read([&](int64_t k, const auto& get) HWY_ATTR { put<kPanelVectors>(target, first + k, get); });
+    }
+  }
+
   HWY_NOINLINE void unpack(Slice slice, int64_t depth) const {
     Element* const target = unpacked();
     if (right_.is_packed) {
       LineReader<Element, T, kPanelVectors> reader(right_.planes, first_line(slice), {});
-      for (int64_t first = 0; first < depth; first += kLineColumns) {
-        reader.read([&](int64_t k, const auto& get) HWY_ATTR { put<kPanelVectors>(target, first + k, get); });
-      }
-      return;
+      return unpack_lines(reader, target, depth);
     }
     const T* rows[2 * kPanelRows];  // This panel's, and the next one's. The last row stands in for those past it.
     for (int64_t i = 0; i < 2 * kPanelRows; ++i) {

@@ -57,8 +57,8 @@ struct PairedLayout {
 // In each unit, `put` stores one vector of column `k` of a panel, or of that column and the next, and `get` loads it.
 // `add` takes a sum through the same, and `multiply` through a tile of at most kTileRows. An object stands for the use
 // of the registers.
-// Up to kLeadingRows rows can be multiplied as the weights are read, and up to kStreamedRows in one pass. For more
-// rows, kSliceDepth columns are unpacked at a time.
+// Up to kLeadingRows rows can be multiplied by weights in registers, and up to kStreamedRows in one pass over a whole
+// panel. For more rows, kSliceDepth columns are unpacked at a time.
 template <Unit kUnit>
 struct Arithmetic;
 
@@ -134,7 +134,7 @@ template <>
 struct Arithmetic<Unit::kAmx> : PairedLayout, AmxRegisters {
   static constexpr std::string_view kName = "amx";
   static constexpr int64_t kLeadingRows = 0;
-  static constexpr int64_t kStreamedRows = 0;
+  static constexpr int64_t kStreamedRows = kTileRows;
   static constexpr int64_t kSliceDepth = 512;
 
   using AmxRegisters::AmxRegisters;
