@@ -82,22 +82,25 @@ Tensor Projection::project(CallSink& sink, BlockInput& input, std::optional<Acti
   const Activation activation = gating.value_or(Activation::kSilu);
   const AdaptedSink* adapters = adapters_in(sink);
   const Matrix& first = matrices_.front();
-  const bool fuses_norm = !summed_over_ && matrices_.size() == 1 && first.plain != nullptr;
-  const std::optional<AwaitedNorm> norm = fuses_norm ? input.take_norm() : std::nullopt;
+  const bool is_one_product = !summed_over_ && matrices_.size() == 1;
+  const std::optional<AwaitedNorm> norm = is_one_product ? input.take_norm() : std::nullopt;
   const Tensor& values = input.computed(sink);
   const auto activations = [&](int64_t width) { return sink.temporary(values.dtype, values.shape.with(-1, width)); };
   const Tensor out = activations(gated ? outputs_ / 2 : outputs_);
+  const bool fuses = is_one_product && (norm || first.quantized);
   // A delta must come before the activation.
-  const bool fuses_gate = gated && norm && adapters == nullptr;
+  const bool fuses_gate = gated && fuses && adapters == nullptr;
   const Tensor projected = gated && !fuses_gate ? activations(outputs_) : out;
-  if (norm) {
-    sink.call(ops::AddNormLinear{values, norm->residual, norm->weight, norm->epsilon, *first.plain,
-                                 tensor_or_none(first.bias), fuses_gate, projected, std::string(name_of(activation)),
-                                 norm->gemma_norm});
-    if (adapters != nullptr) adapters->add_delta(*lora_site_, values, projected);
-  } else {
+  const Tensor bias = tensor_or_none(first.bias);
+  if (!fuses) {
     (*this)(sink, values, projected);
+  } else if (first.quantized) {
+    first.quantized->project(sink, {norm, fuses_gate ? gating : std::nullopt}, values, bias, projected);
+  } else if (norm) {
+    sink.call(ops::AddNormLinear{values, norm->residual, norm->weight, norm->epsilon, *first.plain, bias, fuses_gate,
+                                 projected, std::string(name_of(activation)), norm->gemma_norm});
   }
+  if (fuses && adapters != nullptr) adapters->add_delta(*lora_site_, values, projected);
   if (gated && !fuses_gate) ops::call_gated(sink, activation, out, projected);
   return out;
 }

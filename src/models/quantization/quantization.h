@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "models/scope.h"
+#include "models/blocks/residual.h"
 #include "ops/activation.h"
 
 // What Projection and RoutedExperts know of quantised weights. Nothing else in a model knows of them.
@@ -21,12 +21,21 @@ struct Routing {
   Tensor ids;      ///< int32
 };
 
+/// The steps before and after a product, which a format may fuse with it.
+struct Surroundings {
+  std::optional<AwaitedNorm> norm;   ///< It writes the product's input.
+  std::optional<Activation> gating;  ///< Of the first half of the outputs, times the second half.
+};
+
 /// The weights of one or more modules, with their rows concatenated, and the calls that use them.
 class QuantizedLinear {
  public:
   virtual ~QuantizedLinear() = default;
   /// As `linear`. `out` may be some columns of a wider tensor.
   virtual void multiply(CallSink& sink, const Tensor& input, const Tensor& bias, const Tensor& out) const = 0;
+  /// The same with its surroundings, which by default are calls of their own.
+  virtual void project(CallSink& sink, const Surroundings& around, const Tensor& input, const Tensor& bias,
+                       const Tensor& out) const;
   /// As `embedding`.
   virtual void look_up(CallSink& sink, const Tensor& rows, const Tensor& out) const = 0;
 };

@@ -1,11 +1,8 @@
 #include "models/quantization/scaled_products.h"
 
+#include "ops/fused/quantized_projection.h"
 #include "ops/index_select.h"
-#include "ops/per_token_group_quant_fp8.h"
 #include "ops/quantized_experts.h"
-#include "ops/scaled_fp8_quant.h"
-#include "ops/scaled_linear.h"
-#include "ops/weight_only_linear.h"
 
 namespace tenon {
 namespace {
@@ -16,21 +13,34 @@ class Linear final : public QuantizedLinear {
       : weights_(std::move(weights)), gathered_from_(gathered_from) {}
 
   void multiply(CallSink& sink, const Tensor& input, const Tensor& bias, const Tensor& out) const override {
-    if (weights_.input != InputScaling::kNone) {
-      const Tensor quantized = sink.temporary(DType::kFloat8E4M3, input.shape);
-      const Tensor input_scales = quantize(sink, input, quantized);
-      return sink.call(ops::ScaledLinear{quantized, *weights_.values, input_scales, *weights_.scales, bias, out});
+    project(sink, /*around=*/{}, input, bias, out);
+  }
+
+  void project(CallSink& sink, const Surroundings& around, const Tensor& input, const Tensor& bias,
+               const Tensor& out) const override {
+    const AwaitedNorm norm = around.norm.value_or(AwaitedNorm());
+    ops::QuantizedProjection call{.input = input,
+                                  .residual = norm.residual,
+                                  .norm_weight = norm.weight,
+                                  .epsilon = norm.epsilon,
+                                  .gemma_norm = norm.gemma_norm,
+                                  .use_fp8_w8a8 = weights_.input != InputScaling::kNone,
+                                  .per_act_token_quant = weights_.input == InputScaling::kPerToken,
+                                  .input_scale = tensor_or_none(weights_.input_scale),
+                                  .weight = *weights_.values,
+                                  .scales = *weights_.scales,
+                                  .zeros = tensor_or_none(weights_.zeros),
+                                  .perm = weights_.order != nullptr ? weights_.order->select(0, 0) : Tensor(),
+                                  .bias = bias,
+                                  .gated = around.gating.has_value(),
+                                  .activation = std::string(name_of(around.gating.value_or(Activation::kSilu))),
+                                  .out = out};
+    if (gathered_from_) {  // Such a product is row-parallel, and so follows no norm.
+      call.input = sink.temporary(input.dtype, {input.shape[0], call.perm.numel()});
+      sink.call(ops::IndexSelect{gathered_from_->side_by_side(sink, input, input.shape[1]), 1, call.perm, call.input});
+      call.perm = {};
     }
-    ops::WeightOnlyLinear product{input, *weights_.values, bias, *weights_.scales, tensor_or_none(weights_.zeros), {},
-                                  out};
-    if (weights_.order != nullptr) product.perm = weights_.order->select(0, 0);
-    if (gathered_from_) {
-      product.a = sink.temporary(input.dtype, {input.shape[0], product.perm.numel()});
-      sink.call(
-          ops::IndexSelect{gathered_from_->side_by_side(sink, input, input.shape[1]), 1, product.perm, product.a});
-      product.perm = {};
-    }
-    sink.call(product);
+    sink.call(call);
   }
 
   void look_up(CallSink& /*sink*/, const Tensor& /*rows*/, const Tensor& /*out*/) const override {
@@ -38,25 +48,6 @@ class Linear final : public QuantizedLinear {
   }
 
  private:
-  /// Returns the scales.
-  Tensor quantize(CallSink& sink, const Tensor& input, const Tensor& quantized) const {
-    if (weights_.input == InputScaling::kFixed) {
-      sink.call(ops::ScaledFp8Quant{.input = input, .scale = *weights_.input_scale, .output = quantized});
-      return weights_.input_scale->view({1, 1});
-    }
-    const bool is_per_token = weights_.input == InputScaling::kPerToken;
-    const int64_t groups = is_per_token ? 1 : weights_.scales->shape[1];
-    const Tensor scales = sink.temporary(DType::kFloat32, {input.shape[0], groups});
-    if (is_per_token) {
-      sink.call(ops::ScaledFp8Quant{
-          .input = input, .use_per_token_if_dynamic = true, .output = quantized, .output_scale = scales});
-    } else {
-      sink.call(ops::PerTokenGroupQuantFp8{
-          .x = input, .group_size = input.shape[1] / groups, .out_q = quantized, .out_s = scales});
-    }
-    return scales;
-  }
-
   ScaledWeights weights_;
   std::optional<Shard> gathered_from_;
 };
