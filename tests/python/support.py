@@ -130,7 +130,10 @@ def scores(result):
 
 
 def open_judge(model, device="cpu", dtype="float32"):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
+    judge = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+    if getattr(judge.config, "attn_logit_softcapping", None):
+        judge.set_attn_implementation("eager")  # Older releases choose SDPA, which ignores the cap.
+    return judge.to(device)
 
 
 @torch.no_grad()

@@ -61,6 +61,8 @@ def run_transformers(folder: Path, device: str, dtype: str, tokens: Sequence[int
     transformers.logging.disable_progress_bar()
     place = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(place)
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # Older releases choose SDPA, which ignores the cap.
     outputs: list[NDArray[np.float32]] = []
 
     def keep(_layer: object, _inputs: object, output: Any) -> None:
