@@ -29,6 +29,12 @@ struct AttentionSetup {
   std::optional<double> scale;
   int64_t splits = 0;
   bool float8 = false;
+  // Of rope_cache_attention.
+  int64_t rotary_dim = 0;  ///< 0 is the whole head.
+  bool gemma_norm = false;
+  bool value_norm = false;
+  bool keys_are_values = false;
+  bool gated = false;
 };
 
 std::vector<AttentionSetup> setups() {
@@ -111,6 +117,109 @@ std::vector<AttentionSetup> setups() {
        .heads = 2,
        .kv_heads = 1,
        .head_dim = 512,
+       .page = 16,
+       .float8 = true},
+      {.name = "a prompt with heads of 256",
+       .keys = {150, 40},
+       .queries = {70, 40},
+       .heads = 3,
+       .kv_heads = 1,
+       .head_dim = 256,
+       .page = 16,
+       .window = {100, -1},
+       .lse = true},
+      {.name = "a capped prompt with heads of 192",
+       .keys = {135},
+       .queries = {35},
+       .heads = 2,
+       .kv_heads = 1,
+       .head_dim = 192,
+       .softcap = 2},
+      {.name = "a prompt with heads of 512",
+       .keys = {100},
+       .queries = {14},
+       .heads = 5,
+       .kv_heads = 1,
+       .head_dim = 512,
+       .page = 48,
+       .lse = true},
+      {.name = "more large heads than a GPU runs at once",
+       .keys = {3, 70, 2, 5, 1, 4},
+       .queries = {2, 1, 1, 0, 1, 2},
+       .heads = 28,
+       .kv_heads = 28,
+       .head_dim = 136},
+      {.name = "decodes with heads of 256",
+       .keys = {400, 0, 33},
+       .queries = {1, 1, 1},
+       .heads = 6,
+       .kv_heads = 1,
+       .head_dim = 256,
+       .page = 16,
+       .softcap = 2,
+       .lse = true},
+      {.name = "decodes with heads of 400",
+       .keys = {290, 5, 17},
+       .queries = {1, 1, 1},
+       .heads = 2,
+       .kv_heads = 1,
+       .head_dim = 400,
+       .page = 16},
+      {.name = "decodes of a wide group",
+       .keys = {600, 20, 1},
+       .queries = {1, 1, 1},
+       .heads = 24,
+       .head_dim = 80,
+       .page = 16},
+      {.name = "drafts",
+       .keys = {610, 5, 18},
+       .queries = {5, 5, 5},
+       .heads = 6,
+       .head_dim = 128,
+       .page = 16,
+       .window = {590, -1},
+       .lse = true},
+      {.name = "few drafts",
+       .keys = {530, 3, 18},
+       .queries = {4, 4, 4},
+       .head_dim = 80,
+       .page = 16,
+       .window = {515, -1},
+       .lse = true},
+      {.name = "a long decode with heads of 256",
+       .keys = {1300},
+       .queries = {1},
+       .heads = 1,
+       .kv_heads = 1,
+       .head_dim = 256,
+       .page = 1024},
+      {.name = "a float8 prompt",
+       .keys = {420, 70},
+       .queries = {45, 3},
+       .heads = 3,
+       .kv_heads = 1,
+       .head_dim = 128,
+       .page = 48,
+       .float8 = true},
+      {.name = "float8, more tasks than a GPU runs at once",
+       .keys = {3, 140, 2, 5, 1, 4},
+       .queries = {2, 1, 1, 0, 1, 2},
+       .heads = 28,
+       .kv_heads = 28,
+       .head_dim = 16,
+       .float8 = true},
+      {.name = "float8 decodes",
+       .keys = {1200, 1, 30},
+       .queries = {1, 1, 1},
+       .head_dim = 128,
+       .page = 16,
+       .float8 = true},
+      {.name = "float8, heads of 256",
+       .keys = {210},
+       .queries = {9},
+       .heads = 2,
+       .kv_heads = 1,
+       .head_dim = 256,
        .page = 16,
        .float8 = true},
       // Within what the linked libraries take: heads of 128, and pages of 256.
@@ -276,23 +385,32 @@ ops::RopeCacheAttention decoding(Operands& o, const AttentionSetup& s, bool norm
   }
   const Tensor qkv = o.normal({batch, s.heads + 2 * s.kv_heads, s.head_dim});
   const auto weight = [&] { return normalizes ? o.normal({s.head_dim}) : Tensor(); };
-  ops::RopeCacheAttention op{qkv.narrow(1, 0, s.heads),
-                             qkv.narrow(1, s.heads, s.kv_heads),
-                             qkv.narrow(1, s.heads + s.kv_heads, s.kv_heads),
-                             weight(),
-                             weight(),
-                             1e-6,
-                             o.list(kInt64, positions),
-                             o.filled(o.blank(kFloat32, {kPositions, s.head_dim}), 0.7),
-                             cache.keys,
-                             cache.values,
-                             o.list(kInt64, slots),
-                             o.list(kInt32, s.keys),
-                             cache.table,
-                             s.window,
-                             o.blank({batch, s.heads, s.head_dim})};
+  ops::RopeCacheAttention op{
+      qkv.narrow(1, 0, s.heads),
+      qkv.narrow(1, s.heads, s.kv_heads),
+      qkv.narrow(1, s.heads + s.kv_heads, s.kv_heads),
+      weight(),
+      weight(),
+      1e-6,
+      o.list(kInt64, positions),
+      o.filled(o.blank(kFloat32, {kPositions, s.rotary_dim > 0 ? s.rotary_dim : s.head_dim}), 0.7),
+      cache.keys,
+      cache.values,
+      o.list(kInt64, slots),
+      o.list(kInt32, s.keys),
+      cache.table,
+      s.window,
+      o.blank({batch, s.heads, s.head_dim})};
   op.softmax_scale = s.scale;
   op.softcap = s.softcap;
+  op.gemma_norm = s.gemma_norm;
+  op.value_norm = s.value_norm;
+  if (s.keys_are_values) op.value = op.key;
+  if (s.gated) op.gate = o.normal(op.out.shape);
+  if (s.float8) {
+    op.k_scale = o.list(kFloat32, Lengths{0.7, 1.1, 0.4, 0.9}).narrow(0, 0, s.kv_heads);
+    op.v_scale = o.list(kFloat32, Lengths{1.3, 0.02, 0.6, 0.8}).narrow(0, 0, s.kv_heads);
+  }
   // As in a model, where a kernel may then start early.
   for (Tensor* settled : {&op.query_norm_weight, &op.key_norm_weight, &op.positions, &op.cos_sin_cache,
                           &op.slot_mapping, &op.cache_seqlens, &op.block_table}) {
@@ -311,19 +429,49 @@ void add_decoding(std::vector<Case>& cases) {
            {.name = "long", .keys = {2500}, .heads = 3, .kv_heads = 1, .page = 48},
            {.name = "scaled", .keys = {70, 3}, .page = 16, .scale = 0.05},
            {.name = "capped", .keys = {70, 3}, .page = 16, .softcap = 1.5},
-           {.name = "windowed", .keys = {500, 9}, .heads = 16, .head_dim = 128, .page = 32, .window = {410, 0}}}) {
+           {.name = "windowed", .keys = {500, 9}, .heads = 16, .head_dim = 128, .page = 32, .window = {410, 0}},
+           {.name = "float8", .keys = {530, 0, 17}, .head_dim = 128, .page = 16, .float8 = true}}) {
     for (const bool normalizes : {false, true}) {
       cases.push_back({text("{}, norm {}", setup.name, normalizes),
                        [=](Operands& o) { return decoding(o, setup, normalizes); }, 2 * kAllowance});
     }
   }
-  cases.push_back({"gemma_norm",
-                   [](Operands& o) {
-                     ops::RopeCacheAttention op = decoding(o, {.keys = {70, 3}, .page = 16, .scale = 0.05}, true);
-                     op.gemma_norm = true;
-                     return op;
-                   },
-                   2 * kAllowance});
+  for (const AttentionSetup& setup : std::vector<AttentionSetup>{
+           {.name = "gemma_norm", .keys = {70, 3}, .page = 16, .scale = 0.05, .gemma_norm = true},
+           {.name = "heads of 96 that partly turn",
+            .keys = {40, 3},
+            .head_dim = 96,
+            .page = 16,
+            .rotary_dim = 32,
+            .value_norm = true,
+            .keys_are_values = true},
+           {.name = "as Qwen3.5",
+            .keys = {280, 0, 17},
+            .heads = 6,
+            .kv_heads = 1,
+            .head_dim = 256,
+            .page = 16,
+            .rotary_dim = 64,
+            .gemma_norm = true,
+            .gated = true},
+           {.name = "as Gemma 4",
+            .keys = {70, 3},
+            .heads = 8,
+            .kv_heads = 1,
+            .head_dim = 512,
+            .page = 16,
+            .value_norm = true,
+            .keys_are_values = true},
+           {.name = "float8, heads of 64", .keys = {70, 3}, .page = 16, .float8 = true, .gated = true},
+           {.name = "float8, heads of 192",
+            .keys = {130},
+            .head_dim = 192,
+            .page = 16,
+            .float8 = true,
+            .value_norm = true}}) {
+    cases.push_back({setup.name, [=](Operands& o) { return decoding(o, setup, true); }, 2 * kAllowance});
+    cases.push_back({setup.name, [=](Operands& o) { return decoding(o, setup, true).rotation(); }, 2 * kAllowance});
+  }
 }
 
 }  // namespace

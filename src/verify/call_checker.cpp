@@ -47,6 +47,7 @@ void attend_to_own_rotation(const Call& got, const Call& expected) {
   auto args = got.args<ops::RopeCacheAttention>();
   args.out = expected.args<ops::RopeCacheAttention>().out;
   run_reference(args.attention());
+  if (args.gate) run_reference(ops::Mul{args.out, args.gate, args.out});
 }
 
 /// "element [1, 3] is inf", for the first that is not finite in `tensor` and, if that is given, was finite `before`.

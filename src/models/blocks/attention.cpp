@@ -2,8 +2,6 @@
 
 #include "models/config.h"
 #include "ops/flash_attn_varlen_func.h"
-#include "ops/mul.h"
-#include "ops/sigmoid.h"
 
 namespace tenon {
 namespace {
@@ -114,15 +112,13 @@ Tensor Attention::operator()(CallSink& sink, BlockInput&& x, const Batch& batch)
   const Tensor out = sink.temporary(heads.query.dtype, heads.query.shape);
   if (shares_cache_) {
     attend_to_shared(sink, batch, heads.query, out);
+    ops::apply_gate(sink, heads.gate, out);
   } else if (batch.num_prompts() == 0) {
-    sink.call(decoding_call(sink, batch, heads, out));
+    sink.call(decoding_call(batch, heads, out));
   } else {
-    sink.call(decoding_call(sink, batch, heads, out).rotation());
+    sink.call(decoding_call(batch, heads, out).rotation());
     attend(sink, batch, heads.query, out);
-  }
-  if (heads.gate) {
-    sink.call(ops::Sigmoid{heads.gate, heads.gate});
-    sink.call(ops::Mul{out, heads.gate, out});
+    ops::apply_gate(sink, heads.gate, out);
   }
   const Tensor attended = out.view({out.shape[0], heads_.queries.length});
   return output_(sink, attended, /*out=*/x.computed(sink));
@@ -130,20 +126,14 @@ Tensor Attention::operator()(CallSink& sink, BlockInput&& x, const Batch& batch)
 
 void Attention::remember(CallSink& sink, BlockInput&& x, const Batch& batch) const {
   const Projected heads = project(sink, x);
-  sink.call(decoding_call(sink, batch, heads, /*out=*/heads.query).rotation());
+  sink.call(decoding_call(batch, heads, /*out=*/heads.query).rotation());
 }
 
-ops::RopeCacheAttention Attention::decoding_call(CallSink& sink, const Batch& batch, const Projected& heads,
-                                                 const Tensor& out) const {
+ops::RopeCacheAttention Attention::decoding_call(const Batch& batch, const Projected& heads, const Tensor& out) const {
   const auto& [query, gate, keys_and_values] = heads;
   const int64_t kv_heads = heads_.keys.length / config_.head_dim;
   const Tensor key = keys_and_values.narrow(1, 0, kv_heads);
-  Tensor value = config_.values == ValueSource::kNormedKeys ? key : keys_and_values.narrow(1, kv_heads, kv_heads);
-  if (config_.values != ValueSource::kProjection) {
-    const Tensor normed = sink.temporary(value.dtype, value.shape);
-    sink.call(ops::RmsNorm{.out = normed, .input = value, .epsilon = config_.qk_norm_eps});
-    value = normed;
-  }
+  const Tensor value = config_.values == ValueSource::kNormedKeys ? key : keys_and_values.narrow(1, kv_heads, kv_heads);
   const PagedCache& cache = batch.caches[cache_];
   return {query,
           key,
@@ -164,7 +154,9 @@ ops::RopeCacheAttention Attention::decoding_call(CallSink& sink, const Batch& ba
           config_.softmax_scale,
           config_.softcap,
           tensor_or_none(scales_.keys),
-          tensor_or_none(scales_.values)};
+          tensor_or_none(scales_.values),
+          config_.values != ValueSource::kProjection,
+          gate};
 }
 
 // Attends to a cache that already holds this step's tokens. Decoding tokens get a call of their own, since each would

@@ -2,10 +2,20 @@
 
 #include "ops/flash_attn_with_kvcache.h"
 #include "ops/fused/qk_norm_rope_cache.h"
+#include "ops/mul.h"
+#include "ops/sigmoid.h"
 
 namespace tenon::ops {
 
+/// Does nothing without a gate.
+inline void apply_gate(CallSink& sink, const Tensor& gate, const Tensor& out) {
+  if (!gate) return;
+  sink.call(Sigmoid{gate, gate});
+  sink.call(Mul{out, gate, out});
+}
+
 /// A step of decoding: qk_norm_rope_cache of one token for each sequence, then causal flash_attn_with_kvcache.
+/// If there is a `gate` of out's shape, it then becomes its own sigmoid and multiplies out.
 /// A token's slot is negative, or else the last row of its own sequence and no row of another.
 /// If cache_seqlens is immutable, no running kernel writes the rows before the last either.
 struct RopeCacheAttention {
@@ -29,6 +39,8 @@ struct RopeCacheAttention {
   double softcap = 0;
   Tensor k_scale;  ///< [Hk], for a float8 cache.
   Tensor v_scale;
+  bool value_norm = false;
+  Tensor gate;
 
   static constexpr std::string_view kName = "rope_cache_attention";
   static constexpr auto fields() {
@@ -43,12 +55,13 @@ struct RopeCacheAttention {
         field::input("block_table", &Op::block_table), field::attribute("window_size", &Op::window_size),
         field::output("out", &Op::out), field::attribute("gemma_norm", &Op::gemma_norm),
         field::attribute("softmax_scale", &Op::softmax_scale), field::attribute("softcap", &Op::softcap),
-        field::input.optional("k_scale", &Op::k_scale), field::input.optional("v_scale", &Op::v_scale));
+        field::input.optional("k_scale", &Op::k_scale), field::input.optional("v_scale", &Op::v_scale),
+        field::attribute("value_norm", &Op::value_norm), field::in_out.optional("gate", &Op::gate));
   }
 
   QkNormRopeCache rotation() const {
-    return {query,         key,       value,       query_norm_weight, key_norm_weight, epsilon, positions,
-            cos_sin_cache, key_cache, value_cache, slot_mapping,      gemma_norm,      k_scale, v_scale};
+    return {query,     key,         value,        query_norm_weight, key_norm_weight, epsilon, positions, cos_sin_cache,
+            key_cache, value_cache, slot_mapping, gemma_norm,        k_scale,         v_scale, value_norm};
   }
 
   FlashAttnWithKvcache attention() const {
@@ -69,6 +82,7 @@ struct RopeCacheAttention {
   void decompose(CallSink& sink) const {
     sink.call(rotation());
     sink.call(attention());
+    apply_gate(sink, gate, out);
   }
 };
 

@@ -146,21 +146,21 @@ struct QkNormRopeCache : Kernel<ops::QkNormRopeCache> {
         rotate_head(values, table.data<float>() + position * table.strides[0], table.shape[1] / 2, Turn());
       }
     };
-    turn(args.query, args.query_norm_weight);
-    turn(args.key, args.key_norm_weight);
-
     const int64_t slot = token < args.slot_mapping.shape[0] ? args.slot_mapping.data<int64_t>()[token] : -1;
-    if (slot < 0) return;
     const int64_t page = args.key_cache.shape[1];
-    checked_index(ops::ReshapeAndCacheFlash::kName, slot, args.key_cache.shape[0] * page);
-    const auto write = [&](const Tensor& cache, const Tensor& states) {
-      T* row = cache.data<T>() + slot / page * cache.strides[0] + slot % page * cache.strides[1];
-      for (int64_t head = 0; head < states.shape[1]; ++head) {
-        std::copy_n(head_of(states, head), size, row + head * cache.strides[2]);
+    if (slot >= 0) checked_index(ops::ReshapeAndCacheFlash::kName, slot, args.key_cache.shape[0] * page);
+    const auto write = [&](const Tensor& cache, const Tensor& states, bool normalizes) HWY_ATTR {
+      for (int64_t head = 0; slot >= 0 && head < states.shape[1]; ++head) {
+        T* cached =
+            cache.data<T>() + slot / page * cache.strides[0] + slot % page * cache.strides[1] + head * cache.strides[2];
+        std::copy_n(head_of(states, head), size, cached);
+        if (normalizes) normalize<T>(cached, cached, /*weight=*/nullptr, size, args.epsilon, /*adds_one=*/false);
       }
     };
-    write(args.key_cache, args.key);
-    write(args.value_cache, args.value);
+    write(args.value_cache, args.value, args.value_norm);  // First, since the values may be the keys.
+    turn(args.query, args.query_norm_weight);
+    turn(args.key, args.key_norm_weight);
+    write(args.key_cache, args.key, /*normalizes=*/false);
   }
 };
 

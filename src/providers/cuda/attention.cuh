@@ -78,6 +78,15 @@ inline Refusal fits_grid(const Problem& problem) {
              : text("takes at most {} sequences and heads", kMaxGridHeight);
 }
 
+/// Calls `visitor` with the least of 64, 128, 256 and 512 that holds a head, as a std::integral_constant.
+template <int kDim = 64, class Visitor>
+void visit_head_dim(int head_dim, const Visitor& visitor) {
+  if constexpr (kDim < ops::kMaxHeadDim) {
+    if (head_dim > kDim) return visit_head_dim<2 * kDim>(head_dim, visitor);
+  }
+  visitor(std::integral_constant<int, kDim>());
+}
+
 inline bool has_wide_heads(const ops::FlashAttnVarlenFunc& args) {
   return have_wide_rows(args.q, args.k, args.v, args.out);
 }

@@ -76,6 +76,8 @@ constexpr Model kQwen3{"Qwen3-0.6B", 1024, 3072, 16, 8, 128, 151936};
 constexpr Model kLlama{"Llama-3.1-8B", 4096, 14336, 32, 8, 128, 128256};
 constexpr Model kQwen3Moe{"Qwen3-30B-A3B", 2048, 768, 32, 4, 128, 151936, 128};
 constexpr Model kSmolLm2{"SmolLM2-135M", 576, 1536, 9, 3, 64, 49152};
+constexpr Model kQwen35{"Qwen3.5-27B", 5120, 17408, 24, 4, 256, 248320};
+constexpr Model kGemma4Full{"Gemma-4-26B-A4B's full layers", 2816, 2112, 16, 2, 512, 262144};
 
 /// Chooses and launches the kernels of a model's calls, on tensors that have no memory.
 class Step {
@@ -92,8 +94,8 @@ class Step {
     project(m_.hidden, m_.vocabulary);
   }
 
-  void decode(int64_t keys) {
-    const Tensor cache = tensor({1000, kPageSize, m_.kv_heads, m_.head_dim});
+  void decode(int64_t keys, DType cached = kBFloat16) {
+    const Tensor cache = tensor({1000, kPageSize, m_.kv_heads, m_.head_dim}, cached);
     call(ops::RopeCacheAttention{.query = heads(m_.heads),
                                  .key = heads(m_.kv_heads),
                                  .value = heads(m_.kv_heads),
@@ -107,8 +109,8 @@ class Step {
                                  .out = heads(m_.heads)});
   }
 
-  void prefill() {
-    const Tensor cache = tensor({1000, kPageSize, m_.kv_heads, m_.head_dim});
+  void prefill(DType cached = kBFloat16) {
+    const Tensor cache = tensor({1000, kPageSize, m_.kv_heads, m_.head_dim}, cached);
     call(ops::FlashAttnVarlenFunc{.q = heads(m_.heads),
                                   .k = cache,
                                   .v = cache,
@@ -194,6 +196,7 @@ void expect_pins(std::initializer_list<Model> models, const std::function<void(S
 }
 
 constexpr auto kModels = {kQwen3, kLlama, kQwen3Moe, kSmolLm2};
+constexpr auto kAttendingModels = {kQwen3, kLlama, kQwen3Moe, kSmolLm2, kQwen35, kGemma4Full};
 
 TEST(Card, GivesProductsTheirKernels) {
   const std::string few_rows = "linear_mma_kernel|add_norm_linear_kernel";
@@ -208,7 +211,7 @@ TEST(Card, GivesProductsTheirKernels) {
 }
 
 TEST(Card, GivesPrefillAttentionItsKernels) {
-  expect_pins(kModels, &Step::prefill,
+  expect_pins(kAttendingModels, [](Step& step) { step.prefill(); },
               {{{16, 512, 4096}, false, "attention_wgmma_kernel", "attention_mma_kernel"},
                {{16, 512, 4096}, true, "attention_mma_kernel", "attention_mma_kernel"}});
 }
@@ -217,7 +220,7 @@ TEST(Card, GivesDecodeAttentionItsKernels) {
   for (const int64_t keys : {64, 1024, 32768}) {
     SCOPED_TRACE(text("{} keys", keys));
     const auto decode = [&](Step& step) { step.decode(keys); };
-    expect_pins(kModels, decode,
+    expect_pins(kAttendingModels, decode,
                 {{{1, 2, 8, 32, 256}, false, "attention_decode_kernel", "attention_decode_kernel"},
                  {{256}, true, "attention_mma_kernel", "attention_mma_kernel"}});
     // The fused kernel needs PDL, and four stages in shared memory: 72 KiB for heads of 64, and 136 for heads of 128.
@@ -226,7 +229,17 @@ TEST(Card, GivesDecodeAttentionItsKernels) {
     const std::string wide = card->shared_kib_per_block > 136 ? narrow : "attention_mma_kernel";
     expect_pins({kSmolLm2}, decode, {{{1, 2}, true, fused, narrow}});
     expect_pins({kQwen3, kLlama, kQwen3Moe}, decode, {{{1, 2}, true, fused, wide}});
+    expect_pins({kQwen35, kGemma4Full}, decode, {{{1, 2}, true, "attention_mma_kernel", "attention_mma_kernel"}});
   }
+}
+
+TEST(Card, KeepsAFloat8CacheOnTensorCores) {
+  const std::string tiled = "attention_mma_kernel";
+  expect_pins(kAttendingModels, [](Step& step) { step.prefill(kFloat8E4M3); },
+              {{{16, 4096}, false, "attention_wgmma_kernel", tiled}, {{4096}, true, tiled, tiled}});
+  expect_pins(
+      kAttendingModels, [](Step& step) { step.decode(1024, kFloat8E4M3); },
+      {{{1, 8, 256}, false, "attention_decode_kernel", "attention_decode_kernel"}, {{1, 256}, true, tiled, tiled}});
 }
 
 TEST(Card, GivesExpertsTheirKernels) {
