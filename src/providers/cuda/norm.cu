@@ -112,8 +112,8 @@ struct AddAndNorm : Kernel<Op> {
 
 }  // namespace
 
-void add_and_normalize(const ops::FusedAddRmsNorm& args, const Launch& launch) {
-  normalize({args.input, args.input, args.weight, args.epsilon}, args.residual, /*adds_one=*/false, launch);
+void add_and_normalize(const ops::FusedAddRmsNorm& args, bool adds_one, const Launch& launch) {
+  normalize({args.input, args.input, args.weight, args.epsilon}, args.residual, adds_one, launch);
 }
 
 void add_norm(Registry& registry) {

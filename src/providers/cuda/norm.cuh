@@ -8,7 +8,7 @@ namespace tenon::cuda {
 /// A row's squares are summed by this many threads, or by as many as it has packs, which gives the same bits.
 constexpr int kNormThreads = 256;
 
-void add_and_normalize(const ops::FusedAddRmsNorm& args, const Launch& launch);
+void add_and_normalize(const ops::FusedAddRmsNorm& args, bool adds_one, const Launch& launch);
 
 template <class P>
 __device__ P add_packs(P left, const P& right) {

@@ -104,7 +104,8 @@ class WarpSums {
   }
 
   template <int kParts>
-  __device__ void store(const ExpertProduct<T, kParts>& p, const Tile& tile, int first_column) const {
+  __device__ void store(const ExpertProduct<T, kParts>& p, const Tile& tile, int first_column,
+                        Activation activation) const {
 #pragma unroll
     for (int eighth = 0; eighth < 2 * Tiles::kRowTiles; ++eighth) {
       const int row = first_row(eighth / 2) + eighth % 2 * 8 + group();
@@ -117,8 +118,8 @@ class WarpSums {
         const float* last = &sums_[eighth / 2][n + kParts - 1][eighth % 2 * 2];
         const int column = WeightPlace<kParts>(first_column, weight_row(n) + 2 * quad_lane()).column;
         if (column >= p.columns) break;
-        *reinterpret_cast<uint32_t*>(p.out + int64_t{choice} * p.columns + column) =
-            pack_pair<T>(p.result(scale, first[0], last[0]), p.result(scale, first[1], last[1]));
+        *reinterpret_cast<uint32_t*>(p.out + int64_t{choice} * p.columns + column) = pack_pair<T>(
+            p.result(scale, first[0], last[0], activation), p.result(scale, first[1], last[1], activation));
       }
     }
   }
@@ -134,7 +135,8 @@ class WarpSums {
 };
 
 template <class T, class Tiles, int kParts>
-__global__ void __launch_bounds__(kThreads, 2) experts_mma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p) {
+__global__ void __launch_bounds__(kThreads, 2)
+    experts_mma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p, Activation activation) {
   extern __shared__ uint4 ring_memory[];
   auto* ring = reinterpret_cast<typename Tiles::Turn*>(ring_memory);
   const auto slot_of = [&](int stage) { return ring + stage % kStages * Tiles::kTurns; };
@@ -155,14 +157,13 @@ __global__ void __launch_bounds__(kThreads, 2) experts_mma_kernel(const __grid_c
     for (int turn = 0; turn < Tiles::kTurns; ++turn) sums.multiply(slot_of(stage)[turn], tile.rows);
   }
   await_copies();
-  sums.store(p, tile, first_column);
+  sums.store(p, tile, first_column, activation);
 }
 
 struct MmaExperts : Kernel<ops::FusedExperts> {
   static constexpr std::string_view kName = "experts_mma_kernel";
 
   static Refusal supports(const Op& args) {
-    if (args.activation != "silu") return "is for silu";
     if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
     if (args.w1.numel() == 0) return "needs weights";
     const int64_t most_tiles = args.topk_ids.numel() / Square::kRows + 2 * args.w1.shape[0];
@@ -193,7 +194,8 @@ struct MmaExperts : Kernel<ops::FusedExperts> {
       ExpertSteps(args, Tiles::kRows).run<T>(launch, [&](auto product) {
         constexpr int kParts = decltype(product)::kParts;
         const dim3 blocks(ceil_div(product.columns * kParts, Tiles::kWeightRows), product.num_tiles);
-        launch_kernel(experts_mma_kernel<T, Tiles, kParts>, {blocks, kThreads, Tiles::kSharedBytes}, launch, product);
+        launch_kernel(experts_mma_kernel<T, Tiles, kParts>, {blocks, kThreads, Tiles::kSharedBytes}, launch, product,
+                      activation_named(args.activation));
       });
     });
   }

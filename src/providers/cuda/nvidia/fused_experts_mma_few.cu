@@ -42,6 +42,7 @@ struct Params {
   T* activations;  ///< [choice, inner]
   Weights<T> gate_up;
   Weights<T> down;
+  Activation activation;
   bool scales_input;
 };
 
@@ -129,7 +130,7 @@ __global__ void __launch_bounds__(kGatedWarps* kWarpSize)
   prefetch_rows(p.down, expert, p.down.rows / 5);
   const int lane = lane_index();
   if (lane >= kLanesInRow || first_column >= inner) return;
-  const auto result = [&](int i) { return ExpertProduct<T, 2>::result(scale, sums[0][i], sums[1][i]); };
+  const auto result = [&](int i) { return ExpertProduct<T, 2>::result(scale, sums[0][i], sums[1][i], p.activation); };
   *reinterpret_cast<uint32_t*>(p.activations + choice * inner + first_column + 2 * lane) =
       pack_pair<T>(result(0), result(1));
 }
@@ -172,7 +173,6 @@ struct FewExperts : Kernel<ops::FusedExperts> {
   static constexpr std::string_view kName = "experts_few_gated_kernel+experts_few_down_kernel";
 
   static Refusal supports(const Op& args) {
-    if (args.activation != "silu") return "is for silu";
     if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
     if (args.topk_ids.numel() > kMostChoices) return text("is for at most {} choices of an expert", kMostChoices);
     if (args.w1.numel() == 0 || args.topk_ids.numel() == 0) return "needs choices and weights";
@@ -192,6 +192,7 @@ struct FewExperts : Kernel<ops::FusedExperts> {
                         reinterpret_cast<T*>(launch.workspace),
                         Weights<T>(args.w1),
                         Weights<T>(args.w2),
+                        activation_named(args.activation),
                         args.apply_router_weight_on_input};
       prefer(experts_few_gated_kernel<T>, Carveout::kOneOrTwoRows);
       prefer(experts_few_down_kernel<T>, Carveout::kOneOrTwoRows);

@@ -92,8 +92,8 @@ __device__ void feed(const ExpertProduct<T, kParts>& p, const TensorMap& weights
 }
 
 template <class T, int kParts>
-__device__ void multiply(const ExpertProduct<T, kParts>& p, SharedWithTasks& shared) {
-  Consumer<T, kParts == 2> consumer(shared, p.depth);
+__device__ void multiply(const ExpertProduct<T, kParts>& p, FastActivation activate, SharedWithTasks& shared) {
+  Consumer<T, kParts == 2> consumer(shared, p.depth, activate);
   shared.for_each_task([&](const Tile& tile, int column) {
     if (consumer.first_row() >= warp_uniform(tile.rows)) return consumer.skip();
     int choices[2];
@@ -111,8 +111,9 @@ __device__ void multiply(const ExpertProduct<T, kParts>& p, SharedWithTasks& sha
 }
 
 template <class T, int kParts>
-__global__ void __launch_bounds__(kThreads, 1) experts_wgmma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p,
-                                                                    const __grid_constant__ TensorMap weights) {
+__global__ void __launch_bounds__(kThreads, 1)
+    experts_wgmma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p, const __grid_constant__ TensorMap weights,
+                         const FastActivation activate) {
   if constexpr (kHasWgmma) {
     auto& shared = shared_storage<SharedWithTasks>();
     if (threadIdx.x == 0) {
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(kThreads, 1) experts_wgmma_kernel(const __grid
       feed(p, weights, shared);
     } else {
       claim_registers<kConsumerRegisters>();
-      multiply(p, shared);
+      multiply(p, activate, shared);
     }
   }
 }
@@ -140,7 +141,6 @@ struct WgmmaExperts : Kernel<ops::FusedExperts> {
   static Refusal supports(const Op& args) {
     constexpr int64_t kMostInputBytes = int64_t{UINT32_MAX} * kWideBytes;
     const int64_t choices = args.topk_ids.numel();
-    if (args.activation != "silu") return "is for silu";
     if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
     if (!sorts_in_chunks(choices, args.w1.shape[0]))
       return text("is for many tokens, and at most {} experts", kMostSortedExperts);
@@ -169,7 +169,8 @@ struct WgmmaExperts : Kernel<ops::FusedExperts> {
                                                {{product.depth, 1, kStepDepth},
                                                 {kParts * product.columns, product.weight_stride, kHalfWeightRows},
                                                 {args.w1.shape[0], product.expert_stride, 1}});
-        launch_kernel(experts_wgmma_kernel<T, kParts>, whole_gpu(sizeof(SharedWithTasks)), launch, product, weights);
+        launch_kernel(experts_wgmma_kernel<T, kParts>, whole_gpu(sizeof(SharedWithTasks)), launch, product, weights,
+                      FastActivation(activation_named(args.activation)));
       });
     });
   }

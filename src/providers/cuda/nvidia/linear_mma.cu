@@ -7,7 +7,7 @@
 // warps split K (the chains of linear_mma.cuh) and reduce through shared memory. Weights are loaded from global memory
 // straight into mma fragments. Under PDL, the first loads are issued before the wait for the previous kernel.
 //
-// add_norm_linear_kernel also fuses the residual add and RMSNorm before the GEMM, and the gated SiLU after it.
+// add_norm_linear_kernel also fuses the residual add and RMSNorm before the GEMM, and the gated activation after it.
 namespace tenon::cuda {
 namespace {
 
@@ -29,7 +29,11 @@ constexpr int kSharedRowPadding = 32;  // Puts neighbouring rows in different ba
 
 template <class T>
 struct Params : ProductParams<T> {
-  Params(const ops::Linear& args, bool is_gated) : ProductParams<T>(args, is_gated) {
+  explicit Params(const ops::AddNormLinear& args)
+      : Params(args.product(), args.gated, activation_named(args.activation)) {}
+
+  explicit Params(const ops::Linear& args, bool is_gated = false, Activation of_gates = Activation::kSilu)
+      : ProductParams<T>(args, is_gated, of_gates) {
     // Prefetching larger weights into L2 evicts more than it gains.
     constexpr int64_t kMostPrefetchedBytes = 14 << 20;
     const int64_t most_bytes = std::min<int64_t>(kMostPrefetchedBytes, traits().l2_bytes / 3);
@@ -135,7 +139,7 @@ class BlockProduct {
 #pragma unroll
       for (const auto& partial : of_warp) results[tile] += reinterpret_cast<const float*>(partial[tile][row])[i];
     }
-    if (p_.gated) results[0] = silu_times<T>(round_to<T>(results[0]), round_to<T>(results[kTiles - 1]));
+    if (p_.gated) results[0] = gated<T>(p_.activation, round_to<T>(results[0]), round_to<T>(results[kTiles - 1]));
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       if (column(tile, i) >= p_.columns || (p_.gated && tile > 0)) break;
@@ -160,6 +164,7 @@ struct NormParams {
   Matrix<T> residual;
   const T* weight;
   float epsilon;
+  bool adds_one;
   unsigned* readers;  ///< Zero between launches.
 };
 
@@ -174,7 +179,8 @@ __global__ void __maxnreg__(kTiles == 2 ? 80 : 96)
   const Matrix<T> normalized(reinterpret_cast<T*>(shared_rows), p.depth + kSharedRowPadding);
   BlockProduct<T, 8, kTiles, kTiles * kLoadsInFlight / 2> product(p);
   for (int row = 0; row < p.rows; ++row) {
-    normalize_row<P, T>(normalized[row], nullptr, p.input[row], norm.residual[row], norm.weight, p.depth, norm.epsilon);
+    normalize_row<P, T>(normalized[row], nullptr, p.input[row], norm.residual[row], norm.weight, p.depth, norm.epsilon,
+                        norm.adds_one);
   }
   __syncthreads();
 
@@ -209,7 +215,7 @@ struct MmaLinear : Kernel<ops::Linear> {
 
   static void run(const Op& args, const Launch& launch) {
     visit_half_type(args.out.dtype, [&](auto element) {
-      const Params<decltype(element)> params(args, /*is_gated=*/false);
+      const Params<decltype(element)> params(args);
       if (params.rows <= 8) return run_rows<8>(params, launch);
       if (params.rows <= 16) return run_rows<16>(params, launch);
       run_rows<kMostBlockRows>(params, launch);
@@ -242,19 +248,18 @@ struct NormThenLinear : Kernel<ops::AddNormLinear> {
   static constexpr std::string_view kName = "rms_norm_kernel+linear_mma_kernel";
 
   static Refusal supports(const Op& args) {
-    if (args.activation != "silu" || args.gemma_norm) return "is for silu, and has no gemma_norm";
     if (args.input.num_rows() > kMostFusedRows) return text("is for at most {} rows", kMostFusedRows);
     if (blocks_for(args) <= unsigned{kFusedBlocksAtOnce} * traits().multiprocessors) return "is for more columns";
     return MmaLinear::supports(args.product());
   }
 
   static void run(const Op& args, const Launch& launch) {
-    add_and_normalize(args.norm(), launch);
+    add_and_normalize(args.norm(), args.gemma_norm, launch);
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
       const auto kernel = linear_mma_kernel<T, 8, 2>;
       prefer(kernel, Carveout::kOneOrTwoRows);
-      launch_kernel(kernel, {blocks_for(args), kThreads}, launch, Params<T>(args.product(), args.gated));
+      launch_kernel(kernel, {blocks_for(args), kThreads}, launch, Params<T>(args));
     });
   }
 };
@@ -264,7 +269,6 @@ class AddNormLinear : public Kernel<ops::AddNormLinear> {
   static constexpr std::string_view kName = "add_norm_linear_kernel";
 
   static Refusal supports(const Op& args) {
-    if (args.activation != "silu" || args.gemma_norm) return "is for silu, and has no gemma_norm";
     if (args.input.num_rows() > kMostFusedRows || shared_bytes(args) > kMostFusedBytes) {
       return text("is for at most {} rows of {} bytes together", kMostFusedRows, kMostFusedBytes);
     }
@@ -278,9 +282,9 @@ class AddNormLinear : public Kernel<ops::AddNormLinear> {
   void run(const Op& args, const Launch& launch) const {
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
-      const Params<T> params(args.product(), args.gated);
+      const Params<T> params(args);
       const NormParams<T> norm{Matrix<T>(args.residual), args.norm_weight.data<T>(), static_cast<float>(args.epsilon),
-                               readers_.data()};
+                               args.gemma_norm, readers_.data()};
       const bool takes_three = !args.gated && params.is_deep() && blocks_for(args) > 2U * traits().multiprocessors;
       const auto kernel = takes_three ? add_norm_linear_kernel<T, 3> : add_norm_linear_kernel<T, 2>;
       const unsigned blocks = takes_three ? ceil_div(params.columns, 3 * kTileColumns) : blocks_for(args);

@@ -47,7 +47,7 @@ struct Matrix {
 
 template <class T>
 struct ProductParams {
-  ProductParams(const ops::Linear& args, bool is_gated)
+  ProductParams(const ops::Linear& args, bool is_gated, Activation of_gates = Activation::kSilu)
       : input(args.input),
         weight(args.weight),
         out(args.out),
@@ -56,6 +56,7 @@ struct ProductParams {
         columns(static_cast<int>(args.out.shape[-1])),
         depth(static_cast<int>(args.input.shape[-1])),
         gated(is_gated),
+        activation(of_gates),
         immutable_weight(args.weight.immutable) {}
 
   Matrix<T> input;
@@ -66,6 +67,7 @@ struct ProductParams {
   int columns;
   int depth;
   bool gated;  ///< The block's two tiles are then the gate and the up rows of the same 8 columns.
+  Activation activation;
   bool immutable_weight;
 };
 

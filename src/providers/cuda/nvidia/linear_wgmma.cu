@@ -3,8 +3,8 @@
 #include "providers/cuda/nvidia/cluster.cuh"
 #include "providers/cuda/nvidia/product_wgmma.cuh"
 
-// GEMM for prefill on Hopper, on the persistent main loop of product_wgmma.cuh. The gated form applies silu_and_mul in
-// the epilogue, so the gate and up projections are never written to memory.
+// GEMM for prefill on Hopper, on the persistent main loop of product_wgmma.cuh. The gated form applies its activation
+// in the epilogue, so the gate and up projections are never written to memory.
 //
 // A cluster of two blocks takes adjacent tiles of rows and the same weights. Each block loads half of those weights and
 // multicasts them to both by TMA. The saved L2 reads matter in a long prefill, which runs at the card's power limit.
@@ -26,6 +26,7 @@ struct Params {
   int rows;
   int columns;
   int depth;
+  FastActivation activate;
 };
 
 /// Calls `visit(first row, first column)` for this block's share.
@@ -62,7 +63,7 @@ __device__ void feed(const Params& p, Shared& shared) {
 
 template <class T, bool kGated>
 __device__ void multiply(const Params& p, Shared& shared) {
-  Consumer<T, kGated, kClusterBlocks> consumer(shared, p.depth);
+  Consumer<T, kGated, kClusterBlocks> consumer(shared, p.depth, p.activate);
   for_each_tile<kGated>(p, [&](int first_row, int column) {
     consumer.start();
     Target<T> target{p.columns - column};
@@ -107,7 +108,7 @@ TensorMap matrix_map(const Tensor& matrix, int box_rows) {
 }
 
 /// cuBLASLt has tiles of many sizes, and wins where wave quantisation wastes much of this kernel's one size, unless K
-/// is so small that launch overhead dominates. The gated form can afford more waste, since it saves silu_and_mul.
+/// is so small that launch overhead dominates. The gated form can afford more waste, since it saves a kernel.
 bool suits_tiles(const ops::Linear& args, bool gated) {
   constexpr int64_t kLeastRows = kClusterRows + 1;
   const double least_fill = gated ? 0.8 : 0.93;
@@ -136,14 +137,15 @@ struct WgmmaProduct : Kernel<ops::Linear> {
     });
   }
 
-  static void run(const Op& args, const Launch& launch) {
+  static void run(const Op& args, const Launch& launch, Activation activation = Activation::kSilu) {
     const Params params{matrix_map(args.input, kRows),
                         matrix_map(args.weight, kHalfWeightRows),
                         args.out.data(),
                         args.out.strides[0],
                         static_cast<int>(args.out.shape[0]),
                         static_cast<int>(args.out.shape[1]),
-                        static_cast<int>(args.input.shape[1])};
+                        static_cast<int>(args.input.shape[1]),
+                        FastActivation(activation)};
     visit_half_type(args.out.dtype, [&](auto element) {
       launch_kernel(linear_wgmma_kernel<decltype(element), kGated>, whole_gpu(sizeof(Shared), kClusterBlocks), launch,
                     params);
@@ -165,15 +167,14 @@ class WgmmaAddNormLinear : public Kernel<ops::AddNormLinear> {
   static constexpr bool kBatchInvariant = false;
 
   static Refusal supports(const Op& args) {
-    if (args.activation != "silu" || args.gemma_norm) return "is for silu, and has no gemma_norm";
     return args.gated ? WgmmaProduct<true>::supports(args.product()) : "is for a gated product";
   }
 
   explicit WgmmaAddNormLinear(const Op& args) : product_(args.product()) {}
 
   void run(const Op& args, const Launch& launch) const {
-    add_and_normalize(args.norm(), launch);
-    product_.run(args.product(), launch);
+    add_and_normalize(args.norm(), args.gemma_norm, launch);
+    product_.run(args.product(), launch, activation_named(args.activation));
   }
 
  private:

@@ -78,8 +78,8 @@ class SlotColumns {
 
   __device__ void write(float4 totals, int row) const {
     if (p_.gated) {
-      totals.x = silu_times<T>(round_to<T>(totals.x), round_to<T>(totals.z));
-      totals.y = silu_times<T>(round_to<T>(totals.y), round_to<T>(totals.w));
+      totals.x = gated<T>(p_.activation, round_to<T>(totals.x), round_to<T>(totals.z));
+      totals.y = gated<T>(p_.activation, round_to<T>(totals.y), round_to<T>(totals.w));
     }
     const bool has_first = column_ < p_.columns;
     const bool has_second = !p_.gated && column_ + 8 < p_.columns;
@@ -327,10 +327,10 @@ class Product {
     });
   }
 
-  void run(const ops::Linear& args, const Launch& launch) const {
+  void run(const ops::Linear& args, const Launch& launch, Activation activation = Activation::kSilu) const {
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
-      const ProductParams<T> p(args, gated_);
+      const ProductParams<T> p(args, gated_, activation);
       const MapAxis along{p.depth, 1, kStageDepth};
       const int64_t stride = p.weight.stride;
       const auto map_of = [&](const T* data, std::initializer_list<MapAxis> axes) {
@@ -373,7 +373,6 @@ class StreamingAddNormLinear : public Kernel<ops::AddNormLinear> {
   static constexpr bool kBatchInvariant = kInvariant;
 
   static Refusal supports(const Op& args) {
-    if (args.activation != "silu" || args.gemma_norm) return "is for silu, and has no gemma_norm";
     if (!args.gated || args.out.shape[-1] % 8 != 0) return "is for a multiple of 8 gates";
     return Product::refusal(args.product(), kInvariant);
   }
@@ -381,8 +380,8 @@ class StreamingAddNormLinear : public Kernel<ops::AddNormLinear> {
   explicit StreamingAddNormLinear(const Op& args) : product_(args.product(), args.gated, kInvariant) {}
 
   void run(const Op& args, const Launch& launch) const {
-    add_and_normalize(args.norm(), launch);
-    product_.run(args.product(), launch);
+    add_and_normalize(args.norm(), args.gemma_norm, launch);
+    product_.run(args.product(), launch, activation_named(args.activation));
   }
 
  private:

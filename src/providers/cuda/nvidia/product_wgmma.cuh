@@ -48,12 +48,29 @@ struct Target {
   float scales[2] = {1, 1};
 };
 
+/// Either activation with no branch, as x / (1 + 2^(x * (linear + cubic * x^2))).
+class FastActivation {
+ public:
+  __host__ __device__ explicit FastActivation(Activation activation = Activation::kSilu)
+      : linear_(-kLog2OfE * (activation == Activation::kSilu ? 1 : kGeluLinear)),
+        cubic_(-kLog2OfE * (activation == Activation::kSilu ? 0 : kGeluCubic)) {}
+
+  __device__ float operator()(float x) const { return __fdividef(x, 1 + fast_exp2(x * fmaf(x * cubic_, x, linear_))); }
+
+ private:
+  static constexpr float kLog2OfE = 1.4426950408889634F;
+
+  float linear_;
+  float cubic_;
+};
+
 /// One consumer thread. For each tile it calls `start` and `finish`, or else `skip`, and at the end `flush`. `kBlocks`
 /// is the number of blocks in the cluster that multicast into each stage.
 template <class T, bool kGated, int kBlocks = 1>
 class Consumer {
  public:
-  __device__ Consumer(Shared& shared, int depth) : shared_(shared), steps_(steps_for(depth)) {}
+  __device__ Consumer(Shared& shared, int depth, FastActivation activate = FastActivation())
+      : shared_(shared), activate_(activate), steps_(steps_for(depth)) {}
 
   __device__ int first_row() const { return warp_ / kWarpgroupWarps * kWarpgroupRows; }  ///< Of the warpgroup.
   __device__ int row(int half) const { return 16 * warp_ + lane_index() / 4 + 8 * half; }
@@ -120,8 +137,7 @@ class Consumer {
     if constexpr (kGated) {
       const float2 gates = unpack_pair<T>(held_[pair]);
       const float2 ups = unpack_pair<T>(held_[pair + kPairs / 2]);
-      const auto silu = [](float x) { return __fdividef(x, 1 + fast_exp2(-x * kLog2OfE)); };
-      const float2 activations = unpack_pair<T>(pack_pair<T>(silu(gates.x), silu(gates.y)));
+      const float2 activations = unpack_pair<T>(pack_pair<T>(activate_(gates.x), activate_(gates.y)));
       return pack_pair<T>(activations.x * ups.x, activations.y * ups.y);
     } else {
       return held_[pair];
@@ -151,9 +167,8 @@ class Consumer {
     __syncwarp();
   }
 
-  static constexpr float kLog2OfE = 1.4426950408889634F;
-
   Shared& shared_;
+  FastActivation activate_;
   int steps_;
   int step_ = 0;
   int warp_ = warp_uniform(static_cast<int>(threadIdx.x - kWarpgroupSize) / kWarpSize);
