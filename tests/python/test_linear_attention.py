@@ -50,7 +50,10 @@ class DeltaRule:
 
     def judge(self, tokens, state):
         g = -self.a_log.exp() * F.softplus(self.a[None, tokens].float() + self.dt_bias)
-        heads = (each[:, tokens].float() for each in (self.q, self.k, self.v))
+        # Transformers 5.17 takes a key head for each value head.
+        heads = (
+            each[:, tokens].float().repeat_interleave(HEADS // each.shape[2], 2) for each in (self.q, self.k, self.v)
+        )
         out, state = judge.torch_recurrent_gated_delta_rule(
             *heads,
             g=g,
