@@ -1,9 +1,7 @@
 #include <numeric>
 
 #include "conformance/operands.h"
-#include "ops/causal_conv1d_update.h"
-#include "ops/gated_delta_rule.h"
-#include "ops/rmsnorm_fn.h"
+#include "ops/fused/conv_delta_rule_norm.h"
 
 namespace tenon::conformance {
 namespace {
@@ -37,7 +35,9 @@ std::vector<Ragged> batches() {
           {"decodes", {1, 1, 1}, {2, -1, 0}, {}, 3},
           {"in place", {2, 0, 19, 3, 4}, {1, 4, 3, 0, 2}, {}, 5, 2},
           // Two sequences resume from slot 0, one starts from zeros, and the last takes snapshots.
-          {"snapshots", {1, 2, 5, 35}, {0, 0, -1, 1}, {{0, 2}, {2, 3}, {7, 4}, {9, 5}, {23, 6}, {42, 1}}, 7, 1}};
+          {"snapshots", {1, 2, 5, 35}, {0, 0, -1, 1}, {{0, 2}, {2, 3}, {7, 4}, {9, 5}, {23, 6}, {42, 1}}, 7, 1},
+          // Several rounds of chunks, with snapshots inside a chunk, at its ends and after neighbouring tokens.
+          {"a long prompt", {1, 150}, {3, 0}, {{0, 3}, {16, 1}, {17, 2}, {70, 4}, {71, 5}, {150, 0}}, 6, 3}};
 }
 
 void add_convolutions(std::vector<Case>& cases) {
@@ -72,8 +72,9 @@ struct DeltaHeads {
 
 void add_delta_rules(std::vector<Case>& cases) {
   for (const Ragged& batch : batches()) {
-    for (const DeltaHeads& heads : {DeltaHeads{1, 2, 128, 128, false}, DeltaHeads{1, 1, 128, 128, true},
-                                    DeltaHeads{2, 4, 16, 8, false}, DeltaHeads{1, 3, 5, 70, true, true}}) {
+    for (const DeltaHeads& heads :
+         {DeltaHeads{1, 2, 128, 128, false}, DeltaHeads{1, 1, 128, 128, true}, DeltaHeads{2, 4, 16, 8, false},
+          DeltaHeads{1, 1, 40, 72, false}, DeltaHeads{1, 3, 5, 70, true, true}}) {
       const auto make = [=](Operands& o) {
         const Dims keys = {1, batch.tokens(), heads.keys, heads.key_dim};
         const Dims values = {1, batch.tokens(), heads.values, heads.value_dim};
@@ -108,6 +109,56 @@ void add_delta_rules(std::vector<Case>& cases) {
   }
 }
 
+/// Multiples of a half, whose few sums are far from any tie in rounding. The state is held to float32's precision, so
+/// it would show a convolution that rounded the other way.
+Tensor halves(Operands& o, const Dims& shape) {
+  const Tensor tensor = o.normal(shape);
+  std::vector<double> values = get_all(tensor);
+  for (double& value : values) value = std::round(2 * value) / 2;
+  set_all(tensor, values);
+  return tensor;
+}
+
+void add_fused_steps(std::vector<Case>& cases) {
+  constexpr double kRoundings = 2;
+  for (const Ragged& batch :
+       {Ragged{"decodes", {1, 1, 1}, {2, -1, 0}, {}, 3},
+        Ragged{"drafts", {1, 0, 4, 2}, {0, -1, 1, -1}, {{0, 0}, {1, 2}, {2, 3}, {4, 1}, {6, 4}}, 5}}) {
+    for (const auto& [heads, width] : {std::pair(DeltaHeads{2, 6, 128, 128, false}, 4),
+                                       {DeltaHeads{2, 2, 128, 128, false}, 4},
+                                       {DeltaHeads{3, 6, 20, 70, false}, 3},
+                                       {DeltaHeads{1, 1, 8, 8, false}, 2}}) {
+      const auto make = [=, heads = heads, width = width](Operands& o) {
+        const Dims values = {batch.tokens(), heads.values * heads.value_dim};
+        const int64_t channels = 2 * heads.keys * heads.key_dim + values[1];
+        const auto floats = [&](const Dims& shape) { return o.filled(o.blank(kFloat32, shape)); };
+        ops::ConvDeltaRuleNorm op{.x = halves(o, {batch.tokens(), channels}),
+                                  .conv_state = halves(o, {batch.num_slots, width - 1, channels}).move_axis(1, 2),
+                                  .conv_weight = halves(o, {channels, width}),
+                                  .a_log = floats({heads.values}),
+                                  .a = o.normal({batch.tokens(), heads.values}, 2),
+                                  .b = o.normal({batch.tokens(), heads.values}, 2),
+                                  .dt_bias = floats({heads.values}),
+                                  .state = floats({batch.num_slots, heads.values, heads.value_dim, heads.key_dim}),
+                                  .z = o.normal(values, 2),
+                                  .norm_weight = floats({heads.value_dim}),
+                                  .epsilon = 1e-6,
+                                  .cu_seqlens = o.list(kInt32, batch.starts()),
+                                  .state_indices = o.list(kInt32, batch.initial),
+                                  .slot_mapping = batch.mapping(o),
+                                  .max_seqlen = static_cast<int64_t>(std::ranges::max(batch.lengths)),
+                                  .mixed = o.blank({batch.tokens(), channels}),
+                                  .out = o.blank(values)};
+        op.state_indices.immutable = width == 4;
+        return op;
+      };
+      cases.push_back({text("{}, {} and {} heads of {} by {}, width {}", batch.name, heads.keys, heads.values,
+                            heads.key_dim, heads.value_dim, width),
+                       make, kRoundings});
+    }
+  }
+}
+
 void add_gated_norms(std::vector<Case>& cases) {
   for (const Dims& shape : {Dims{0, 8}, Dims{3, 37}, Dims{5, 7, 128}, Dims{2, 328}}) {
     for (const char* activation : {"swish", "sigmoid"}) {
@@ -131,6 +182,7 @@ std::vector<Case> recurrent_cases() {
   add_convolutions(cases);
   add_delta_rules(cases);
   add_gated_norms(cases);
+  add_fused_steps(cases);
   return cases;
 }
 

@@ -108,6 +108,7 @@ StepInputs::Tensors StepInputs::carve(const StepShape& shape) const {
     states = {exchange_.carve(bytes, DType::kInt32, {sequences + 1}),
               exchange_.carve(bytes, DType::kInt32, {sequences}),
               exchange_.carve(bytes, DType::kInt32, {shape.tokens})};
+    states.cu_seqlens.immutable = states.slots.immutable = states.slot_mapping.immutable = true;
   }
   const Tensor token_slots = shape.has_adapters ? exchange_.carve(bytes, DType::kInt32, {shape.tokens}) : Tensor();
   if (!feeds_mtp_) return {source_rows, batch, states, token_slots, {}, {}, bytes};

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "ops/gated_delta_rule.h"
+#include "ops/fused/conv_delta_rule_norm.h"
 #include "ops/linear.h"
 #include "ops/lora_shrink.h"
 #include "selection/host_mirror.h"
@@ -42,7 +42,7 @@ std::vector<Call> calls_behind(const Call& call, const Tensor& output) {
 conformance::Tolerance::Scale scale_for(const Call& call, size_t num_parts) {
   using enum conformance::Tolerance::Scale;
   // A query that is nearly orthogonal to the keys cancels a whole row.
-  if (call.name() == ops::GatedDeltaRule::kName) return kTensorMean;
+  if (call.name() == ops::GatedDeltaRule::kName || call.name() == ops::ConvDeltaRuleNorm::kName) return kTensorMean;
   // An adapter of rank 1 has one sum in a row, which may cancel.
   if (call.name() == ops::LoraShrink::kName) return kTensorMean;
   // Inside a fused call, an outlier that rounds the other way is felt by the rest of its row.

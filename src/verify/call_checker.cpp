@@ -1,5 +1,6 @@
 #include "verify/call_checker.h"
 
+#include "ops/fused/conv_delta_rule_norm.h"
 #include "ops/fused/rope_cache_attention.h"
 #include "selection/host_mirror.h"
 #include "verify/allowed_error.h"
@@ -48,6 +49,16 @@ void attend_to_own_rotation(const Call& got, const Call& expected) {
   args.out = expected.args<ops::RopeCacheAttention>().out;
   run_reference(args.attention());
   if (args.gate) run_reference(ops::Mul{args.out, args.gate, args.out});
+}
+
+/// A float32 state shows a key that rounded the other way, so the fused delta rule is judged on its own convolution.
+void recall_from_own_convolution(const Call& got, const Call& expected) {
+  auto args = expected.args<ops::ConvDeltaRuleNorm>();
+  run_reference(args.convolution());
+  args.mixed = got.args<ops::ConvDeltaRuleNorm>().mixed;
+  fill_outputs(args.delta_rule(), std::byte{0}, *host_device().create_stream());  // The norm reads rows of padding.
+  run_reference(args.delta_rule());
+  run_reference(args.norm());
 }
 
 /// "element [1, 3] is inf", for the first that is not finite in `tensor` and, if that is given, was finite `before`.
@@ -119,7 +130,7 @@ void CallChecker::observe(const ObservedCall& observed) {
   observed.run();
   const HostMirror got_memory(got, stream, can_change);
   fill_outputs(expected, conformance::kPoison, *host_device().create_stream());
-  run_reference(expected);
+  got.name() == ops::ConvDeltaRuleNorm::kName ? recall_from_own_convolution(got, expected) : run_reference(expected);
   if (rotates(got)) attend_to_own_rotation(got, expected);
 
   ++tallies[{std::string(got.name()), observed.provider->name}].calls;

@@ -1,9 +1,7 @@
 #include "models/blocks/linear_attention.h"
 
 #include "models/config.h"
-#include "ops/causal_conv1d_update.h"
-#include "ops/gated_delta_rule.h"
-#include "ops/rmsnorm_fn.h"
+#include "ops/fused/conv_delta_rule_norm.h"
 
 namespace tenon {
 namespace {
@@ -79,40 +77,24 @@ Tensor LinearAttention::operator()(CallSink& sink, BlockInput&& x, const Batch& 
   const int64_t channels = 2 * keys + values;
   const Tensor projected = input_(sink, x);
   const int64_t tokens = projected.shape[0];
-  // As [1, T, heads, head_dim], which is how the delta rule takes a ragged batch.
-  const auto heads_in = [&](const Tensor& rows, int64_t first, int64_t width, int64_t head_dim) {
-    return rows.narrow(1, first, width).unflatten(1, head_dim).unflatten(0, tokens);
-  };
-
-  const Tensor mixed = sink.temporary(projected.dtype, {tokens, channels});
-  sink.call(ops::CausalConv1dUpdate{.x = projected.narrow(1, 0, channels),
-                                    .conv_state = state.convolution,
-                                    .weight = convolution_->select(1, 0),
-                                    .activation = "silu",
-                                    .conv_state_indices = state.addresses.slots,
-                                    .query_start_loc = state.addresses.cu_seqlens,
-                                    .slot_mapping = state.addresses.slot_mapping,
-                                    .out = mixed});
   const Tensor recalled = sink.temporary(projected.dtype, {tokens, values});
-  sink.call(ops::GatedDeltaRule{.a_log = *a_log_,
-                                .a = projected.narrow(1, channels + values + heads, heads),
-                                .b = projected.narrow(1, channels + values, heads),
-                                .dt_bias = *dt_bias_,
-                                .q = heads_in(mixed, 0, keys, config_.key_dim),
-                                .k = heads_in(mixed, keys, keys, config_.key_dim),
-                                .v = heads_in(mixed, 2 * keys, values, config_.value_dim),
-                                .initial_state = state.matrices,
-                                .cu_seqlens = state.addresses.cu_seqlens,
-                                .ssm_state_indices = state.addresses.slots,
-                                .use_qk_l2norm_in_kernel = true,
-                                .slot_mapping = state.addresses.slot_mapping,
-                                .out = heads_in(recalled, 0, values, config_.value_dim)});
-  const Tensor by_head = recalled.unflatten(1, config_.value_dim);
-  sink.call(ops::GatedRmsNorm{.x = by_head,
-                              .weight = *norm_,
-                              .z = projected.narrow(1, channels, values).unflatten(1, config_.value_dim),
-                              .eps = config_.norm_eps,
-                              .out = by_head});
+  sink.call(ops::ConvDeltaRuleNorm{.x = projected.narrow(1, 0, channels),
+                                   .conv_state = state.convolution,
+                                   .conv_weight = convolution_->select(1, 0),
+                                   .a_log = *a_log_,
+                                   .a = projected.narrow(1, channels + values + heads, heads),
+                                   .b = projected.narrow(1, channels + values, heads),
+                                   .dt_bias = *dt_bias_,
+                                   .state = state.matrices,
+                                   .z = projected.narrow(1, channels, values),
+                                   .norm_weight = *norm_,
+                                   .epsilon = config_.norm_eps,
+                                   .cu_seqlens = state.addresses.cu_seqlens,
+                                   .state_indices = state.addresses.slots,
+                                   .slot_mapping = state.addresses.slot_mapping,
+                                   .max_seqlen = std::max<int64_t>(batch.max_seqlen_q, 1),
+                                   .mixed = sink.temporary(projected.dtype, {tokens, channels}),
+                                   .out = recalled});
   return output_(sink, recalled, /*out=*/x.computed(sink));
 }
 

@@ -1,5 +1,4 @@
-#include "ops/causal_conv1d_update.h"
-#include "providers/cuda/kernel.cuh"
+#include "providers/cuda/linear_attention.cuh"
 
 // The causal convolution. A thread slides a window of a few channels along some tokens, in registers.
 //
@@ -8,87 +7,99 @@
 namespace tenon::cuda {
 namespace {
 
-constexpr int kWidth = ops::CausalConv1dUpdate::kMaxWidth;  // A narrower convolution leaves out the oldest taps.
+using namespace linear_attention;
+
 constexpr int kThreads = 128;
-constexpr int kTileTokens = 16;
+constexpr int kTileTokens = 32;
+constexpr int kTokensInFlight = 8;
 constexpr int kWideChannels = 4;
 
 template <class T>
-struct Convolution {
+struct Params : Convolution<T> {
   ops::StateSlots slots;
-  Rows<T> x;
-  Rows<T> out;
-  Rows<T> weight;
   const T* bias;
-  T* states;
-  int64_t slot_stride;
-  int64_t tap_stride;
   int channels;
-  int first_tap;
   bool activates;
 };
 
 template <class P, class T = typename P::Element>
 class Window {
  public:
-  __device__ Window(const Convolution<T>& args, int channel) : args_(args), channel_(channel) {
+  __device__ Window(const Params<T>& args, int channel) : args_(args), channel_(channel) {
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) {
       bias_[j] = args.bias != nullptr ? static_cast<float>(args.bias[channel + j]) : 0;
 #pragma unroll
-      for (int tap = 0; tap < kWidth; ++tap) {
-        taps_[tap][j] = tap < args.first_tap ? 0 : static_cast<float>(args.weight[channel + j][tap - args.first_tap]);
+      for (int tap = 0; tap < kWidth; ++tap) taps_[tap][j] = args.weight_of(channel + j, tap);
+    }
+  }
+
+  __device__ void slide(int sequence, int begin, int end) {
+    if (begin < end) seek(sequence, begin);
+    for (int first = begin; first < end; first += kTokensInFlight) {
+      // The compiler would move no load above a store that might alias it.
+      P inputs[kTokensInFlight];
+      int slots[kTokensInFlight];
+#pragma unroll
+      for (int i = 0; i < kTokensInFlight; ++i) {
+        const int token = min(first + i, end - 1);
+        inputs[i] = P::load(args_.x[token] + channel_);
+        slots[i] = args_.slots.after(sequence, token);
+      }
+#pragma unroll
+      for (int i = 0; i < kTokensInFlight; ++i) {
+        if (first + i < end) take_in(inputs[i], first + i, slots[i]);
       }
     }
   }
 
+ private:
   /// Holds what comes before `token`: earlier tokens of its sequence, and before those the initial state.
   __device__ void seek(int sequence, int token) {
     const int start = args_.slots.start(sequence);
 #pragma unroll
-    for (int tap = 1; tap < kWidth; ++tap) {
-      const int earlier = token - kWidth + tap;
-      rows_[tap] = {};
-      if (tap <= args_.first_tap) continue;
-      if (earlier >= start) {
-        rows_[tap] = P::load(args_.x[earlier] + channel_);
-      } else if (const int slot = args_.slots.initial(sequence); slot >= 0) {
-        rows_[tap] = P::load(kept(slot, tap + token - start));
+    for (int tap = 0; tap + 1 < kWidth; ++tap) {
+      const int earlier = token - (kWidth - 1) + tap;
+      P row = {};
+      if (tap >= args_.first_tap && earlier >= start) {
+        row = P::load(args_.x[earlier] + channel_);
+      } else if (const int slot = args_.slots.initial(sequence); tap >= args_.first_tap && slot >= 0) {
+        row = P::load(args_.kept(slot, tap + token - start) + channel_);
       }
+#pragma unroll
+      for (int j = 0; j < P::kSize; ++j) recent_[tap][j] = row[j];
     }
   }
 
-  __device__ void take_in(int sequence, int token) {
-#pragma unroll
-    for (int tap = 1; tap < kWidth; ++tap) rows_[tap - 1] = rows_[tap];
-    rows_[kWidth - 1] = P::load(args_.x[token] + channel_);
+  __device__ void take_in(const P& input, int token, int slot) {
     P result;
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) {
       float sum = bias_[j];
 #pragma unroll
-      for (int tap = 0; tap < kWidth; ++tap)
-        sum = tap < args_.first_tap ? sum : fmaf(taps_[tap][j], rows_[tap][j], sum);
-      result.set(j, args_.activates ? sum / (1 + expf(-sum)) : sum);
+      for (int tap = 0; tap < kWidth; ++tap) {
+        const float value = tap + 1 < kWidth ? recent_[tap][j] : input[j];
+        sum = tap < args_.first_tap ? sum : fmaf(taps_[tap][j], value, sum);
+        if (tap > 0) recent_[tap - 1][j] = value;
+      }
+      result.set(j, args_.activates ? silu(sum) : sum);
     }
     result.store(args_.out[token] + channel_);
-    const int slot = args_.slots.after(sequence, token);
+    if (slot < 0) return;
 #pragma unroll
-    for (int tap = 1; tap < kWidth; ++tap) {
-      if (slot >= 0 && tap > args_.first_tap) rows_[tap].store(kept(slot, tap));
+    for (int tap = 0; tap + 1 < kWidth; ++tap) {
+      P row;
+#pragma unroll
+      for (int j = 0; j < P::kSize; ++j) row.set(j, recent_[tap][j]);
+      if (tap >= args_.first_tap) row.store(args_.kept(slot, tap) + channel_);
     }
   }
 
- private:
-  __device__ T* kept(int slot, int tap) const {
-    return args_.states + slot * args_.slot_stride + (tap - args_.first_tap - 1) * args_.tap_stride + channel_;
-  }
-
-  const Convolution<T>& args_;  // NOLINT(*-avoid-const-or-ref-data-members)
+  const Params<T>& args_;  // NOLINT(*-avoid-const-or-ref-data-members)
   int channel_;
   float bias_[P::kSize];
   float taps_[kWidth][P::kSize];
-  P rows_[kWidth];  // The oldest first.
+  float recent_[kWidth - 1][P::kSize];  // The oldest first.
 };
 
 /// The first sequence that ends after `token`.
@@ -102,27 +113,25 @@ __device__ int sequence_of(const ops::StateSlots& slots, int token) {
 }
 
 template <class P, class T = typename P::Element>
-__global__ void __launch_bounds__(kThreads) causal_conv1d_kernel(const Convolution<T> args) {
+__global__ void __launch_bounds__(kThreads) causal_conv1d_kernel(const Params<T> args) {
   await_earlier_kernels();
   const int channel = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * P::kSize;
   if (channel >= args.channels) return;
   const ops::StateSlots& slots = args.slots;
   Window<P> window(args, channel);
-  const auto convolve = [&](int sequence, int begin, int end) {
-    if (begin < end) window.seek(sequence, begin);
-    for (int token = begin; token < end; ++token) window.take_in(sequence, token);
-  };
   const int block = static_cast<int>(blockIdx.x);
   if (block < slots.num_sequences()) {
     const int end = slots.start(block + 1);
     const int inner = min(slots.start(block) + kWidth - 1, end);
-    convolve(block, slots.start(block), inner);
-    convolve(block, max(inner, end - 1), end);
+#pragma unroll 1
+    for (int edge = 0; edge < 2; ++edge) {
+      window.slide(block, edge == 0 ? slots.start(block) : max(inner, end - 1), edge == 0 ? inner : end);
+    }
     return;
   }
   const int first = (block - slots.num_sequences()) * kTileTokens;
   for (int n = sequence_of(slots, first); n < slots.num_sequences() && slots.start(n) < first + kTileTokens; ++n) {
-    convolve(n, max(first, slots.start(n) + kWidth - 1), min(first + kTileTokens, slots.start(n + 1) - 1));
+    window.slide(n, max(first, slots.start(n) + kWidth - 1), min(first + kTileTokens, slots.start(n + 1) - 1));
   }
 }
 
@@ -143,10 +152,8 @@ struct CausalConv1dUpdate : Kernel<ops::CausalConv1dUpdate> {
     const dim3 blocks(static_cast<unsigned>(args.conv_state_indices.numel() + tiles),
                       static_cast<unsigned>(ceil_div(args.x.shape[1], kThreads * P::kSize)));
     launch_kernel(causal_conv1d_kernel<P>, {blocks, kThreads}, launch,
-                  Convolution<T>{args.slots(), Rows<T>(args.x), Rows<T>(args.out), Rows<T>(args.weight),
-                                 args.bias.data<T>(), args.conv_state.data<T>(), args.conv_state.strides[0],
-                                 args.conv_state.strides[2], static_cast<int>(args.x.shape[1]),
-                                 kWidth - static_cast<int>(args.weight.shape[1]), !args.activation.empty()});
+                  Params<T>{Convolution<T>(args), args.slots(), args.bias.data<T>(), static_cast<int>(args.x.shape[1]),
+                            !args.activation.empty()});
   }
 };
 

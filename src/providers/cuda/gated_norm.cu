@@ -1,22 +1,21 @@
 #include "ops/rmsnorm_fn.h"
-#include "providers/cuda/kernel.cuh"
+#include "providers/cuda/linear_attention.cuh"
 
-// The gated RMSNorm. Its rows are heads, so a few lanes take each.
+// The gated RMSNorm. Its rows are heads, so a few lanes take each. Loads of any width give a lane the same elements.
 namespace tenon::cuda {
 namespace {
 
-constexpr int kRowLanes = 16;
-constexpr int kPerLane = 8;  // In each round. Loads of any width give a lane the same elements.
+using namespace linear_attention;
 
 template <class P, class T = typename P::Element>
 __global__ void gated_norm_kernel(Rows<T> out, Rows<T> x, Rows<T> z, const float* weight, int64_t num_rows, int size,
                                   float epsilon, bool is_sigmoid) {
-  const int64_t row = thread_in_grid() / kRowLanes;
+  const int64_t row = thread_in_grid() / kNormLanes;
   const auto for_each_pack = [&](const auto& visit) {
-    for (int first = threadIdx.x % kRowLanes * kPerLane; row < num_rows && first < size;
-         first += kRowLanes * kPerLane) {
+    for (int first = threadIdx.x % kNormLanes * kNormRun; row < num_rows && first < size;
+         first += kNormLanes * kNormRun) {
 #pragma unroll
-      for (int i = 0; i < kPerLane; i += P::kSize) {
+      for (int i = 0; i < kNormRun; i += P::kSize) {
         if (first + i < size) visit(first + i);
       }
     }
@@ -31,13 +30,13 @@ __global__ void gated_norm_kernel(Rows<T> out, Rows<T> x, Rows<T> z, const float
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) squares = fmaf(values[j], values[j], squares);
   });
-  const float scale = rsqrtf(warp_reduce<kRowLanes>(squares, Sum()) / static_cast<float>(size) + epsilon);
+  const float scale = inverse_rms(squares, size, epsilon);
   for_each_pack([&](int i) {
     P values = P::load(inputs + i);
     const P gate = P::load(gates + i);
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) {
-      values.set(j, values[j] * scale * weight[i + j] * ((is_sigmoid ? 1 : gate[j]) / (1 + expf(-gate[j]))));
+      values.set(j, values[j] * scale * weight[i + j] * (is_sigmoid ? sigmoid(gate[j]) : silu(gate[j])));
     }
     values.store(results + i);
   });
@@ -50,7 +49,7 @@ struct GatedRmsNorm : Kernel<ops::GatedRmsNorm> {
     visit_pack(args.x.dtype, have_wide_rows(args.out, args.x, args.z), [&](auto pack) {
       using P = decltype(pack);
       using T = typename P::Element;
-      launch_kernel(gated_norm_kernel<P>, Grid::covering(args.x.num_rows() * kRowLanes), launch, Rows<T>(args.out),
+      launch_kernel(gated_norm_kernel<P>, Grid::covering(args.x.num_rows() * kNormLanes), launch, Rows<T>(args.out),
                     Rows<T>(args.x), Rows<T>(args.z), args.weight.data<float>(), args.x.num_rows(),
                     static_cast<int>(args.x.shape[-1]), static_cast<float>(args.eps), args.is_sigmoid());
     });

@@ -23,6 +23,7 @@ void tenon_register(tenon::Registry& registry) {
     add_attention_mma(registry);
     add_fused_experts_mma_few(registry);
     add_fused_experts_mma(registry);
+    add_gated_delta_rule_mma(registry);
   }
   add_listed_kernels(registry);
 }

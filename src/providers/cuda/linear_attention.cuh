@@ -1,0 +1,198 @@
+#pragma once
+
+#include "ops/causal_conv1d_update.h"
+#include "ops/gated_delta_rule.h"
+#include "providers/cuda/kernel.cuh"
+
+// The arithmetic of Gated DeltaNet, shared so that the fused kernel and the separate ones agree to the bit.
+namespace tenon::cuda::linear_attention {
+
+using Quad = Pack<float, 4>;
+
+constexpr int kWidth = ops::CausalConv1dUpdate::kMaxWidth;  // A narrower convolution has zeros for its oldest taps.
+constexpr int kKeyDim = ops::GatedDeltaRule::kMaxKeyDim;    // Narrower keys are padded with zeros.
+constexpr int kRowLanes = 8;                                // They share a query, a key or a row of the state.
+constexpr int kQuads = kKeyDim / (kRowLanes * Quad::kSize);
+// The gated norm sums a head's squares in this many lanes, each of which takes runs of kNormRun elements.
+constexpr int kNormLanes = 16;
+constexpr int kNormRun = 8;
+
+/// [tokens, channels]
+template <class T>
+struct Tokens {
+  explicit Tokens(const Tensor& tensor) : data(tensor.data<T>()), stride(tensor.strides[0]) {}
+  __device__ T* operator[](int token) const { return data + token * stride; }
+
+  T* data;
+  int64_t stride;
+};
+
+/// [1, tokens, heads, size]
+template <class T>
+struct Heads {
+  explicit Heads(const Tensor& tensor)
+      : data(tensor.data<T>()), token_stride(tensor.strides[1]), head_stride(tensor.strides[2]) {}
+  __device__ T* at(int token, int head) const { return data + token * token_stride + head * head_stride; }
+
+  T* data;
+  int64_t token_stride;
+  int64_t head_stride;
+};
+
+__device__ inline float silu(float x) { return x / (1 + expf(-x)); }
+__device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+template <class T>
+struct Convolution {
+  explicit Convolution(const ops::CausalConv1dUpdate& args)
+      : x(args.x),
+        out(args.out),
+        weight(args.weight),
+        states(args.conv_state.data<T>()),
+        slot_stride(args.conv_state.strides[0]),
+        tap_stride(args.conv_state.strides[2]),
+        first_tap(kWidth - static_cast<int>(args.weight.shape[1])) {}
+
+  __device__ float weight_of(int channel, int tap) const {
+    return tap < first_tap ? 0 : static_cast<float>(weight[channel][tap - first_tap]);
+  }
+  /// The token that the next one will find at `tap`, from first_tap to kWidth - 2.
+  __device__ T* kept(int slot, int tap) const { return states + slot * slot_stride + (tap - first_tap) * tap_stride; }
+
+  Tokens<T> x;
+  Tokens<T> out;
+  Tokens<T> weight;
+  T* states;
+  int64_t slot_stride;
+  int64_t tap_stride;
+  int first_tap;
+};
+
+/// What one token does to a head's state: it decays it, and then corrects it at this rate.
+struct Gates {
+  float decay;
+  float rate;
+};
+
+template <class T>
+struct DeltaRule {
+  explicit DeltaRule(const ops::GatedDeltaRule& args)
+      : slots(args.slots()),
+        q(args.q),
+        k(args.k),
+        v(args.v),
+        out(args.out),
+        a(args.a),
+        b(args.b),
+        a_log(args.a_log.data<float>()),
+        dt_bias(args.dt_bias.data<float>()),
+        states(args.initial_state.data<float>()),
+        state_strides{args.initial_state.strides[0], args.initial_state.strides[1], args.initial_state.strides[2],
+                      args.initial_state.strides[3]},
+        heads_per_key(static_cast<int>(args.heads_per_key())),
+        key_dim(static_cast<int>(args.k.shape[3])),
+        value_dim(static_cast<int>(args.v.shape[3])),
+        beta(static_cast<float>(args.beta)),
+        threshold(static_cast<float>(args.threshold)),
+        scale(static_cast<float>(args.output_scale())),
+        normalizes(args.use_qk_l2norm_in_kernel),
+        has_wide_states(args.initial_state.is_unit_last() && have_wide_rows(args.initial_state)) {}
+
+  __device__ Gates gates(int token, int head) const {
+    const float time_step = static_cast<float>(a[token][head]) + dt_bias[head];
+    const float rate = sigmoid(static_cast<float>(b[token][head]));
+    const float speed = expf(a_log[head]);
+    const float softplus = beta * time_step > threshold ? time_step : log1pf(expf(beta * time_step)) / beta;
+    return {expf(-speed * softplus), rate};
+  }
+
+  __device__ float* state_row(int slot, int head, int row) const {
+    return states + slot * state_strides[0] + head * state_strides[1] + row * state_strides[2];
+  }
+
+  ops::StateSlots slots;
+  Heads<T> q, k, v, out;
+  Tokens<T> a, b;
+  const float* a_log;
+  const float* dt_bias;
+  float* states;
+  int64_t state_strides[4];
+  int heads_per_key, key_dim, value_dim;
+  float beta, threshold, scale;
+  bool normalizes;
+  bool has_wide_states;
+};
+
+__device__ inline float inverse_length(float squares) {
+  return rsqrtf(squares + static_cast<float>(ops::GatedDeltaRule::kNormEpsilon));
+}
+
+/// A lane's part of a query, a key or a row of the state. The whole warp must call what sums over the lanes.
+class KeyVector {
+ public:
+  /// From floats that are aligned to 16 bytes.
+  __device__ void load(const float* source, int size = kKeyDim) {
+#pragma unroll
+    for (int n = 0; n < kQuads; ++n) {
+      if (size == kKeyDim || first_of(n) < size) quads_[n] = Quad::load(source + first_of(n));
+    }
+  }
+
+  __device__ void store(float* target, int size = kKeyDim) const {
+#pragma unroll
+    for (int n = 0; n < kQuads; ++n) {
+      if (size == kKeyDim || first_of(n) < size) quads_[n].store(target + first_of(n));
+    }
+  }
+
+  /// Calls `visit(channel, element)` for the first `size` channels.
+  template <class Visit>
+  __device__ void for_each(int size, const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < kQuads * Quad::kSize; ++i) {
+      const int channel = first_of(i / Quad::kSize) + i % Quad::kSize;
+      if (size == kKeyDim || channel < size) visit(channel, quads_[i / Quad::kSize].values[i % Quad::kSize]);
+    }
+  }
+
+  __device__ float dot(const KeyVector& other) const {
+    float sums[Quad::kSize] = {};
+#pragma unroll
+    for (int n = 0; n < kQuads; ++n) {
+#pragma unroll
+      for (int j = 0; j < Quad::kSize; ++j) sums[j] = fmaf(quads_[n][j], other.quads_[n][j], sums[j]);
+    }
+    return warp_reduce<kRowLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]), Sum());
+  }
+
+  __device__ void rescale(float scale, bool normalizes) {
+    const float squares = dot(*this);
+    if (normalizes) scale *= inverse_length(squares);
+    for_each(kKeyDim, [&](int /*channel*/, float& element) { element *= scale; });
+  }
+
+  /// The delta rule, for a row of the state.
+  __device__ void take_in(const KeyVector& key, float value, const Gates& gates) {
+    const float delta = gates.rate * fmaf(-gates.decay, dot(key), value);
+#pragma unroll
+    for (int n = 0; n < kQuads; ++n) {
+#pragma unroll
+      for (int j = 0; j < Quad::kSize; ++j) quads_[n].set(j, fmaf(quads_[n][j], gates.decay, key.quads_[n][j] * delta));
+    }
+  }
+
+ private:
+  /// The lanes take neighbouring quads, so that their loads coalesce.
+  __device__ static int first_of(int quad) {
+    return (quad * kRowLanes + static_cast<int>(threadIdx.x % kRowLanes)) * Quad::kSize;
+  }
+
+  Quad quads_[kQuads] = {};
+};
+
+/// The gated norm's scale, from each lane's sum of squares. The whole warp must call it.
+__device__ inline float inverse_rms(float squares, int size, float epsilon) {
+  return rsqrtf(warp_reduce<kNormLanes>(squares, Sum()) / static_cast<float>(size) + epsilon);
+}
+
+}  // namespace tenon::cuda::linear_attention

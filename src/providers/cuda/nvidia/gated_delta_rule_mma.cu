@@ -1,0 +1,423 @@
+#include "providers/cuda/linear_attention.cuh"
+#include "providers/cuda/nvidia/hopper.cuh"
+
+// The gated delta rule for prefill, in chunks of 16 tokens on tensor cores. With S the state before a chunk, k and q
+// as they are stored, and D[t][i] the decay from token i to token t:
+//
+//   residual[t] = v[t] - decay[t] / |k[t]| * S k[t]
+//   update[t]   = sum over i <= t of Solve[t][i] * residual[i]
+//   out[t]      = decay[t] * scale / |q[t]| * S q[t] + sum over i <= t of Attend[t][i] * update[i]
+//   S after t   = decay[t] * S + sum over i <= t of D[t][i] * outer(update[i], k[i])
+//
+// Solve (the inverse of a triangular matrix) and Attend do not depend on S. So producer warps compute them, each for
+// one chunk of the next round, while four consumer warps carry 16 rows of S each through this round, in mma
+// accumulators.
+//
+// The results are as exact as float32's. q and k are bfloat16 already, since their norms are applied apart. Every other
+// operand is split into two or three bfloat16 terms, which are multiplied in turn.
+namespace tenon::cuda {
+namespace {
+
+using namespace linear_attention;
+using T = __nv_bfloat16;
+
+constexpr int kTokens = 16;
+constexpr int kConsumers = 4;
+constexpr int kMostProducers = 4;
+constexpr int kRows = 16 * kConsumers;
+constexpr int kTerms = 3;    // Of 8 bits each.
+constexpr int kPadding = 8;  // Puts neighbouring rows in different banks.
+
+/// This lane's part of a 16 x 16 tile. Pair 2 * c + r is at row group + 8 * r, from column 8 * c + 2 * quad_lane.
+using Accumulator = float[2][4];
+using Operand = uint32_t[4];
+
+struct alignas(kWideBytes) Chunk {
+  T queries[kTokens][kKeyDim + kPadding];
+  T keys[kTokens][kKeyDim + kPadding];
+  T values[kTokens][kRows + kPadding];
+  T mixes[kTokens][2 * kTerms * kTokens + kPadding];  ///< The terms of Solve, then of Attend, both transposed.
+  float decays_between[kTokens][kTokens];
+  float decays[kTokens];
+  float key_scales[kTokens];  ///< What multiplies S k.
+  float query_scales[kTokens];
+  int slots[kTokens];
+};
+
+/// A producer's own.
+struct alignas(kWideBytes) Scratch {
+  using Products = float[kTokens][kTokens + 4];
+  struct Token {
+    Gates gates;
+    float key_scale;
+    float query_scale;
+  };
+
+  Products key_key;
+  Products query_key;
+  Products query_query;
+  Token tokens[kTokens];
+};
+
+/// Which rows of which state a block carries.
+struct Place {
+  int sequence;
+  int head;
+  int first_row;
+};
+
+__device__ int group() { return lane_index() / 4; }
+__device__ int first_column() { return lane_index() % 4 * 2; }
+
+template <bool kTransposed, int kStride>
+__device__ void load_tile(Operand& fragments, const T (&rows)[kTokens][kStride], int column) {
+  load_matrices<kTransposed>(fragments, &rows[lane_index() % 16][column + lane_index() / 16 * 8]);
+}
+
+/// Rounds two floats to bfloat16, and leaves in them what that lost.
+__device__ uint32_t take_term(float& low, float& high) {
+  const uint32_t term = pack_pair<T>(low, high);
+  low -= __uint_as_float(term << 16);
+  high -= __uint_as_float(term & 0xffff0000U);
+  return term;
+}
+
+template <int kCount>
+__device__ void split(Operand (&terms)[kCount], const Accumulator& tile) {
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    float low = tile[pair / 2][pair % 2 * 2];
+    float high = tile[pair / 2][pair % 2 * 2 + 1];
+#pragma unroll
+    for (int term = 0; term < kCount; ++term) terms[term][pair] = take_term(low, high);
+  }
+}
+
+/// sums += a * b if b was loaded transposed, and else a * transpose(b).
+template <bool kTransposed>
+__device__ void multiply(Accumulator& sums, const Operand& a, const Operand& b) {
+  mma<T>(sums[0], a, b[0], b[kTransposed ? 1 : 2]);
+  mma<T>(sums[1], a, b[kTransposed ? 2 : 1], b[3]);
+}
+
+/// Calls `visit(element, row, column)`.
+template <class Visit>
+__device__ void for_each_element(Accumulator& tile, const Visit& visit) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) visit(tile[i / 4][i % 4], group() + i / 2 % 2 * 8, i / 4 * 8 + first_column() + i % 2);
+}
+
+/// Tokens from `count` on, and channels from `size` on, are zeros.
+template <int kStride>
+__device__ void copy_tokens(T (&rows)[kTokens][kStride], const T* source, int64_t stride, int count, int size) {
+  constexpr int kRun = WidePack<T>::kSize;
+  constexpr int kLanes = (kStride - kPadding) / kRun;
+  const int column = lane_index() % kLanes * kRun;
+#pragma unroll
+  for (int pass = 0; pass < kTokens * kLanes / kWarpSize; ++pass) {
+    const int token = (pass * kWarpSize + lane_index()) / kLanes;
+    const bool exists = token < count && column < size;
+    copy_async(&rows[token][column], source + (exists ? token * stride + column : 0), exists);
+  }
+}
+
+__device__ void multiply_heads(Scratch& scratch, const Chunk& chunk) {
+  Accumulator key_key = {};
+  Accumulator query_key = {};
+  Accumulator query_query = {};
+#pragma unroll
+  for (int column = 0; column < kKeyDim; column += 16) {
+    Operand keys;
+    Operand queries;
+    load_tile<false>(keys, chunk.keys, column);
+    load_tile<false>(queries, chunk.queries, column);
+    multiply<false>(key_key, keys, keys);
+    multiply<false>(query_key, queries, keys);
+    multiply<false>(query_query, queries, queries);
+  }
+  for_each_element(key_key, [&](float sum, int t, int i) { scratch.key_key[t][i] = sum; });
+  for_each_element(query_key, [&](float sum, int t, int i) { scratch.query_key[t][i] = sum; });
+  for_each_element(query_query, [&](float sum, int t, int i) { scratch.query_query[t][i] = sum; });
+}
+
+/// Lane i computes column i of Solve by forward substitution, and lane 16 + i that of Attend. Decays are multiplied up,
+/// since the difference of two sums of their logarithms would lose precision.
+__device__ void solve(Chunk& chunk, const Scratch& scratch) {
+  const int i = lane_index() % kTokens;
+  const int half = lane_index() / kTokens;
+  float undecayed[kTokens];
+  float column[kTokens];
+  float between = 0;
+  float decay = 1;
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) {
+    const Scratch::Token token = scratch.tokens[t];
+    float overlap = 0;
+#pragma unroll
+    for (int j = 0; j < t; ++j) overlap = fmaf(scratch.key_key[t][j], undecayed[j], overlap);
+    undecayed[t] = token.gates.rate * token.key_scale * fmaf(-token.key_scale, overlap, t == i ? 1.0F : 0.0F);
+    between = t == i ? 1 : between * token.gates.decay;
+    decay *= t <= i ? token.gates.decay : 1;
+    column[t] = between * (half == 0 ? undecayed[t] : token.query_scale * scratch.query_key[t][i]);
+    if (half == 0) chunk.decays_between[t][i] = between;
+  }
+#pragma unroll
+  for (int first = 0; first < kTerms * kTokens; first += 8) {
+    const auto pair = [&](int j) { return take_term(column[first % kTokens + j], column[first % kTokens + j + 1]); };
+    *reinterpret_cast<uint4*>(&chunk.mixes[i][half * kTerms * kTokens + first]) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+  if (half != 0) return;
+  chunk.decays[i] = decay;
+  chunk.key_scales[i] = decay * scratch.tokens[i].key_scale;
+  chunk.query_scales[i] = decay * scratch.tokens[i].query_scale;
+}
+
+/// A chunk is filled up with tokens that change nothing.
+__device__ void produce(Chunk& chunk, Scratch& scratch, const DeltaRule<T>& args, const Place& place, int first,
+                        int count) {
+  const int key_head = place.head / args.heads_per_key;
+  copy_tokens(chunk.queries, args.q.at(first, key_head), args.q.token_stride, count, args.key_dim);
+  copy_tokens(chunk.keys, args.k.at(first, key_head), args.k.token_stride, count, args.key_dim);
+  copy_tokens(chunk.values, args.v.at(first, place.head) + place.first_row, args.v.token_stride, count,
+              args.value_dim - place.first_row);
+  const int t = lane_index();
+  const bool exists = t < min(count, kTokens);
+  const int slot = exists ? args.slots.after(place.sequence, first + t) : ops::StateSlots::kNone;
+  const Gates gates = exists ? args.gates(first + t, place.head) : Gates{.decay = 1, .rate = 0};
+  await_copies();
+  __syncwarp();
+  multiply_heads(scratch, chunk);
+  __syncwarp();
+  if (t < kTokens) {
+    chunk.slots[t] = slot;
+    scratch.tokens[t] = {gates, inverse_length(scratch.key_key[t][t]),
+                         args.scale * inverse_length(scratch.query_query[t][t])};
+  }
+  __syncwarp();
+  solve(chunk, scratch);
+}
+
+/// One warp's 16 rows of the state. In its other tiles too, a row is a value channel, and a column is then a token.
+class Consumer {
+ public:
+  __device__ Consumer(const DeltaRule<T>& args, const Place& place, int own_row)
+      : args_(args), head_(place.head), own_row_(own_row), first_row_(place.first_row + own_row) {
+    const int slot = args.slots.initial(place.sequence);
+    if (slot < 0) return;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      for_each_stored(slot, tile, [&](const float2& stored, int c, int r) {
+        const float2 pair = stored;
+        state_[tile][c][2 * r] = pair.x, state_[tile][c][2 * r + 1] = pair.y;
+      });
+    }
+  }
+
+  __device__ void take_in(const Chunk& chunk, int first, int count) {
+    Accumulator residuals = {};
+    Accumulator outputs = {};
+    recall(chunk, residuals, outputs);
+    subtract_from_values(chunk, residuals);
+    Accumulator updates = {};
+    mix<kTerms>(updates, residuals, chunk, 0);
+    for_each_element(outputs, [&](float& sum, int /*row*/, int t) { sum *= chunk.query_scales[t]; });
+    mix<2>(outputs, updates, chunk, kTerms * kTokens);
+    write(outputs, first, count);
+
+    const bool is_stored = lane_index() < kTokens && chunk.slots[lane_index() % kTokens] >= 0;
+    for (unsigned left = __ballot_sync(kAllLanes, is_stored); left != 0; left &= left - 1) {
+      const int t = __ffs(static_cast<int>(left)) - 1;
+      const int slot = chunk.slots[t];
+      state_after(t, chunk, updates, [&](int tile, const Accumulator& sums) {
+        for_each_stored(slot, tile,
+                        [&](float2& stored, int c, int r) { stored = {sums[c][2 * r], sums[c][2 * r + 1]}; });
+      });
+    }
+    state_after(kTokens - 1, chunk, updates, [&](int tile, const Accumulator& sums) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) state_[tile][i / 4][i % 4] = sums[i / 4][i % 4];
+    });
+  }
+
+ private:
+  static constexpr int kTiles = kKeyDim / 16;
+
+  template <class Visit>
+  __device__ void for_each_stored(int slot, int tile, const Visit& visit) const {
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const int row = first_row_ + group() + pair % 2 * 8;
+      const int column = 16 * tile + pair / 2 * 8;
+      if (row >= args_.value_dim || column >= args_.key_dim) continue;
+      visit(*reinterpret_cast<float2*>(args_.state_row(slot, head_, row) + first_column() + column), pair / 2,
+            pair % 2);
+    }
+  }
+
+  /// S k and S q.
+  __device__ void recall(const Chunk& chunk, Accumulator& by_keys, Accumulator& by_queries) const {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      Operand keys;
+      Operand queries;
+      Operand terms[2];
+      load_tile<false>(keys, chunk.keys, 16 * tile);
+      load_tile<false>(queries, chunk.queries, 16 * tile);
+      split(terms, state_[tile]);
+#pragma unroll
+      for (const Operand& term : terms) {
+        multiply<false>(by_keys, term, keys);
+        multiply<false>(by_queries, term, queries);
+      }
+    }
+  }
+
+  __device__ void subtract_from_values(const Chunk& chunk, Accumulator& recalled) const {
+    Operand values;
+    load_tile<true>(values, chunk.values, own_row_);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t pair = values[i / 4 + (i & 2)];
+      const float value = __uint_as_float(i % 2 == 0 ? pair << 16 : pair & 0xffff0000U);
+      float& element = recalled[i / 4][i % 4];
+      element = fmaf(-chunk.key_scales[i / 4 * 8 + first_column() + i % 2], element, value);
+    }
+  }
+
+  /// sums += tile * Solve or Attend, to kCount terms. Tensor cores truncate their sums, so the small products go first.
+  template <int kCount>
+  __device__ static void mix(Accumulator& sums, const Accumulator& tile, const Chunk& chunk, int column) {
+    Operand left[kCount];
+    Operand right[kCount];
+#pragma unroll
+    for (int term = 0; term < kCount; ++term) load_tile<true>(right[term], chunk.mixes, column + term * kTokens);
+    split(left, tile);
+#pragma unroll
+    for (int order = kCount - 1; order >= 0; --order) {
+#pragma unroll
+      for (int term = 0; term <= order; ++term) multiply<true>(sums, left[term], right[order - term]);
+    }
+  }
+
+  __device__ void write(const Accumulator& outputs, int first, int count) const {
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const float* sums = &outputs[pair / 2][pair % 2 * 2];
+      const uint32_t channels = transposed(pack_pair<T>(sums[0], sums[1]));
+      const int t = pair / 2 * 8 + group();
+      const int row = first_row_ + pair % 2 * 8 + first_column();
+      if (t < count && row < args_.value_dim)
+        *reinterpret_cast<uint32_t*>(args_.out.at(first + t, head_) + row) = channels;
+    }
+  }
+
+  /// Calls `visit(tile, sums)` with each tile of the state after token t.
+  template <class Visit>
+  __device__ void state_after(int t, const Chunk& chunk, const Accumulator& updates, const Visit& visit) const {
+    Accumulator decayed;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      decayed[i / 4][i % 4] = updates[i / 4][i % 4] * chunk.decays_between[t][i / 4 * 8 + first_column() + i % 2];
+    }
+    Operand terms[kTerms];
+    split(terms, decayed);
+    const float decay = chunk.decays[t];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      Operand keys;
+      load_tile<true>(keys, chunk.keys, 16 * tile);
+      Accumulator sums = {};
+#pragma unroll
+      for (int term = kTerms - 1; term >= 0; --term) multiply<true>(sums, terms[term], keys);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] = fmaf(decay, state_[tile][i / 4][i % 4], sums[i / 4][i % 4]);
+      visit(tile, sums);
+    }
+  }
+
+  const DeltaRule<T>& args_;
+  int head_;
+  int own_row_;    ///< In the block.
+  int first_row_;  ///< In the state.
+  Accumulator state_[kTiles] = {};
+};
+
+/// Two rounds of chunks, then the producers' scratch.
+constexpr size_t shared_bytes(int producers) { return producers * (2 * sizeof(Chunk) + sizeof(Scratch)); }
+
+__global__ void __launch_bounds__((kConsumers + kMostProducers) * kWarpSize, 1)
+    gated_delta_rule_mma_kernel(const __grid_constant__ DeltaRule<T> args) {
+  extern __shared__ uint4 shared_memory[];
+  const auto threads = static_cast<int>(blockDim.x);
+  const int producers = threads / kWarpSize - kConsumers;
+  auto* const chunks = reinterpret_cast<Chunk*>(shared_memory);
+  // A step's prompts come last, and take longest.
+  const Place place{args.slots.num_sequences() - 1 - static_cast<int>(blockIdx.z), static_cast<int>(blockIdx.y),
+                    static_cast<int>(blockIdx.x) * kRows};
+  const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+  await_earlier_kernels();
+  const int begin = args.slots.start(place.sequence);
+  const int end = args.slots.start(place.sequence + 1);
+  const auto for_each_round = [&](const auto& visit) {
+    for (int first = begin, round = 0; first < end; first += producers * kTokens, ++round) {
+      visit(chunks + round % 2 * producers, first);
+    }
+  };
+  // At each barrier, the producers have filled one round and the consumers are done with the one before it.
+  if (const int producer = warp - kConsumers; producer >= 0) {
+    Scratch& scratch = reinterpret_cast<Scratch*>(chunks + 2 * producers)[producer];
+    for_each_round([&](Chunk* round, int first) {
+      first += producer * kTokens;
+      if (first < end) produce(round[producer], scratch, args, place, first, end - first);
+      sync_threads(1, threads);
+    });
+    return;
+  }
+  Consumer consumer(args, place, 16 * warp);
+  for_each_round([&](const Chunk* round, int first) {
+    sync_threads(1, threads);
+#pragma unroll 1
+    for (int i = 0; i < producers && first < end; ++i, first += kTokens) consumer.take_in(round[i], first, end - first);
+  });
+}
+
+class MmaDeltaRule : public Kernel<ops::GatedDeltaRule> {
+ public:
+  static constexpr std::string_view kName = "gated_delta_rule_mma_kernel";
+  /// A token's rounding depends on its place in a chunk.
+  static constexpr bool kBatchInvariant = false;
+
+  static Refusal supports(const Op& args) {
+    const int64_t sequences = args.ssm_state_indices.numel();
+    if (args.q.dtype != DType::kBFloat16 || !args.use_qk_l2norm_in_kernel) return "is for normalised bfloat16 keys";
+    // A sequence of one token costs a whole chunk.
+    if (args.q.shape[1] < 2 * (kTokens + sequences)) return "is for longer sequences";
+    if (std::max(sequences, args.v.shape[2]) > kMaxGridHeight) return "has too many sequences or heads";
+    if (!args.initial_state.is_unit_last() || !have_wide_rows(args.q, args.k, args.v, args.out, args.initial_state)) {
+      return "needs rows aligned to 16 bytes";
+    }
+    return refusal_for_shared_memory(gated_delta_rule_mma_kernel, shared_bytes(1));
+  }
+
+  explicit MmaDeltaRule(const Op& /*args*/)
+      : producers_(std::min(kMostProducers,
+                            static_cast<int>(available_shared_memory(gated_delta_rule_mma_kernel) / shared_bytes(1)))) {
+    reserve_shared_memory(gated_delta_rule_mma_kernel, shared_bytes(producers_));
+  }
+
+  void run(const Op& args, const Launch& launch) const {
+    const dim3 blocks(ceil_div(args.v.shape[3], kRows), args.v.shape[2], args.ssm_state_indices.numel());
+    launch_kernel(gated_delta_rule_mma_kernel,
+                  {blocks, (kConsumers + producers_) * kWarpSize, shared_bytes(producers_)}, launch,
+                  DeltaRule<T>(args));
+  }
+
+ private:
+  int producers_;
+};
+
+}  // namespace
+
+void add_gated_delta_rule_mma(Registry& registry) { registry.add_native<MmaDeltaRule>(kDevice); }
+
+}  // namespace tenon::cuda
