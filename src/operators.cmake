@@ -56,7 +56,7 @@ tenon_operator(quantized_experts QuantizedExperts quantized_experts.h
   CPU fused_experts.cpp GPU quantized_experts.cu quantize_fp8.cu fused_experts.cu EXTRA experts_sort.cu)
 tenon_operator(reshape_and_cache_flash ReshapeAndCacheFlash reshape_and_cache_flash.h
   CPU gather.cpp quantize_fp8.cpp GPU gather.cu quantize_fp8.cu)
-tenon_operator(rms_norm RmsNorm rms_norm.h CPU elementwise.cpp GPU norm.cu)
+tenon_operator(rms_norm RmsNorm rms_norm.h CPU elementwise.cpp GPU norm.cu norm_chains.cu)
 tenon_operator(rmsnorm_fn GatedRmsNorm rmsnorm_fn.h CPU linear_attention.cpp GPU gated_norm.cu)
 tenon_operator(rotary_embedding RotaryEmbedding rotary_embedding.h CPU elementwise.cpp GPU elementwise.cu rope_cache.cu)
 tenon_operator(sample_tokens SampleTokens sample_tokens.h CPU sample_tokens.cpp GPU sample_tokens.cu)

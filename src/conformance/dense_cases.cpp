@@ -4,7 +4,9 @@
 #include "ops/copy.h"
 #include "ops/embedding.h"
 #include "ops/fused/add_norm_linear.h"
+#include "ops/fused/norm_add_norm.h"
 #include "ops/fused/qk_norm_rope_cache.h"
+#include "ops/fused/rms_norm_pair.h"
 #include "ops/index_select.h"
 
 namespace tenon::conformance {
@@ -236,7 +238,7 @@ void add_linear(Cases& cases) {
                        kFusedAllowance});
     }
   }
-  // Each of the two must reach the kernels that take the call, or make them decline it.
+  // Each of the two must reach every kernel that takes the call.
   for (const int64_t rows : {1, 37, 257}) {
     for (const bool gemma_norm : {false, true}) {
       const char* activation = gemma_norm ? "silu" : "gelu_tanh";
@@ -249,6 +251,33 @@ void add_linear(Cases& cases) {
            },
            kFusedAllowance});
     }
+  }
+}
+
+void add_norm_chains(Cases& cases) {
+  for (const Dims& shape : {Dims{0, 8}, {1, 8}, {5, 2816}, {2, 3, 72}, {2, 4096}, {2, 8192}}) {
+    // Near one, since a chain of large weights would magnify one flipped rounding.
+    const auto weight = [=](Operands& o) {
+      std::vector<double> values = o.shuffled(shape[-1]);
+      for (double& value : values) value = 0.6 + 0.8 * value / static_cast<double>(shape[-1]);
+      return o.list(o.dtype(), values);
+    };
+    for (const auto& [has_other, ends_layer] : {std::pair(true, true), {false, true}, {true, false}}) {
+      const auto make = [=, has_other = has_other, ends_layer = ends_layer](Operands& o) {
+        ops::NormAddNorm op{o.normal(shape, 3), o.normal(shape), weight(o), 1e-6};
+        if (has_other)
+          std::tie(op.input_weight, op.other, op.other_weight) = std::tuple{weight(o), o.normal(shape, 0.2), weight(o)};
+        if (ends_layer) std::tie(op.scale, op.next_weight) = std::tuple{o.list(o.dtype(), {0.7}), weight(o)};
+        return op;
+      };
+      cases.push_back({text("{}, other {}, next norm {}", shape, has_other, ends_layer), make, kFusedAllowance});
+    }
+    cases.push_back({text("{}", shape),
+                     [=](Operands& o) {
+                       return ops::RmsNormPair{o.normal(shape, 3), 1e-6,      weight(o),     0.3,
+                                               o.blank(shape),     weight(o), o.blank(shape)};
+                     },
+                     2});
   }
 }
 
@@ -395,7 +424,7 @@ void add_rotary(Cases& cases) {
 std::vector<Case> dense_cases() {
   Cases cases;
   for (const auto add : {add_add, add_in_place, add_nans, add_other_dtypes, add_collectives, add_conversions,
-                         add_copies, add_linear, add_rows, add_rotary})
+                         add_copies, add_linear, add_norm_chains, add_rows, add_rotary})
     add(cases);
   return cases;
 }

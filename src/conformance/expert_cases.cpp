@@ -1,6 +1,6 @@
 #include "conformance/operands.h"
+#include "ops/fused/scaled_topk_softmax.h"
 #include "ops/fused_experts.h"
-#include "ops/topk_softmax.h"
 
 namespace tenon::conformance {
 namespace {
@@ -38,6 +38,12 @@ void add_routing(std::vector<Case>& cases) {
                          return op;
                        }});
     }
+    cases.push_back({text("tokens, experts and k {}", size), [=](Operands& o) {
+                       const Dims choices = size.without(1);
+                       return ops::ScaledTopkSoftmax{o.dense_blank(kFloat32, choices), o.dense_blank(kInt32, choices),
+                                                     o.dense_blank(kInt32, choices), gating(o, size[0], size[1]),
+                                                     o.filled(o.blank(kFloat32, {size[1]}))};
+                     }});
   }
 }
 
@@ -90,7 +96,7 @@ void add_experts(std::vector<Case>& cases) {
                      },
                      kExpertsAllowance});
   }
-  for (const ExpertsSetup& s : {ExpertsSetup{1, 264, 40, 6, 2}, {37, 72, 48, 4, 2}}) {
+  for (const ExpertsSetup& s : {ExpertsSetup{1, 264, 40, 6, 2}, {20, 136, 136, 4, 2}, {37, 72, 48, 4, 2}}) {
     cases.push_back({text("{} tokens, gelu_tanh", s.tokens),
                      [=](Operands& o) {
                        ops::FusedExperts op = experts(o, s, kInt32, s.experts);

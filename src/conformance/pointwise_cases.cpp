@@ -1,6 +1,5 @@
 #include "conformance/operands.h"
-#include "ops/mul.h"
-#include "ops/sigmoid.h"
+#include "ops/fused/mul_sigmoid.h"
 #include "ops/tanh.h"
 
 namespace tenon::conformance {
@@ -12,6 +11,7 @@ void add_binary(Cases& cases) {
   for (const auto& shapes : {std::pair<Dims, Dims>{{3, 1100}, {3, 1100}},
                              {{3, 1, 24}, {5, 24}},
                              {{4, 37}, {4, 1}},
+                             {{4, 40}, {4, 1}},
                              {{}, {}},
                              {{0, 4}, {4}},
                              {{4, 0}, {1}},
@@ -37,6 +37,14 @@ void add_binary(Cases& cases) {
                    }});
 }
 
+void add_gates(Cases& cases) {
+  for (const auto& shapes : {std::pair<Dims, Dims>{{3, 2, 256}, {3, 2, 256}}, {{4, 40}, {4, 1}}, {{0, 8}, {0, 8}}}) {
+    cases.push_back({text("{} by {}", shapes.first, shapes.second),
+                     [=](Operands& o) { return ops::MulSigmoid{o.normal(shapes.first), o.normal(shapes.second, 4)}; },
+                     2});
+  }
+}
+
 template <class Op>
 void add_unary(Cases& cases) {
   for (const Dims& shape : {Dims{}, {0, 8}, {3, 37}, {2, 3, 600}}) {
@@ -56,7 +64,7 @@ void add_unary(Cases& cases) {
 
 std::vector<Case> pointwise_cases() {
   Cases cases;
-  for (const auto add : {add_binary, add_unary<ops::Sigmoid>, add_unary<ops::Tanh>}) add(cases);
+  for (const auto add : {add_binary, add_gates, add_unary<ops::Sigmoid>, add_unary<ops::Tanh>}) add(cases);
   return cases;
 }
 

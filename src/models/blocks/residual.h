@@ -80,6 +80,10 @@ class RmsNorm {
   Tensor operator()(CallSink& sink, const Tensor& input, const Tensor& out) const;
   Tensor in_place(CallSink& sink, const Tensor& values) const { return (*this)(sink, values, values); }
 
+  /// For a fused call.
+  const Tensor& weight() const { return *weight_; }
+  double epsilon() const { return epsilon_; }
+
  private:
   const Tensor* weight_;
   double epsilon_;

@@ -13,11 +13,10 @@
 #include "models/blocks/vocabulary.h"
 #include "models/config.h"
 #include "models/family.h"
-#include "ops/add.h"
+#include "ops/fused/norm_add_norm.h"
+#include "ops/fused/rms_norm_pair.h"
+#include "ops/fused/scaled_topk_softmax.h"
 #include "ops/gelu_tanh_and_mul.h"
-#include "ops/index_select.h"
-#include "ops/mul.h"
-#include "ops/rms_norm.h"
 
 namespace tenon {
 namespace {
@@ -115,12 +114,16 @@ Projection linear(const Scope& scope, std::string_view module, int64_t inputs, i
   return Projection::column_parallel(scope, inputs, {{module, outputs}}, /*has_bias=*/false);
 }
 
+/// The call that adds a block's `output`, under its `norm`, to the residual stream. It is not made yet.
+ops::NormAddNorm end_of_block(CallSink& sink, Residual& x, const Tensor& output, const RmsNorm& norm) {
+  return {output, x.sum(sink), norm.weight(), norm.epsilon()};
+}
+
 /// The experts beside a layer's MLP. They and their router each normalise the residual stream for themselves.
 class Mixture {
  public:
   Mixture(const Scope& layer, const Settings& settings)
       : config_(read_config(settings)),
-        epsilon_(read_rms_norm_eps(settings)),
         router_scale_((layer / "router").weight("scale", {config_.hidden_size})),
         router_(linear(layer / "router", "proj", config_.hidden_size, config_.num_experts)),
         expert_scales_(layer.weight(DType::kFloat32, {{layer.name("router.per_expert_scale"), {config_.num_experts}}})),
@@ -129,38 +132,40 @@ class Mixture {
         after_experts_(layer / "post_feedforward_layernorm_2", settings),
         after_mlp_(layer / "post_feedforward_layernorm_1", settings) {}
 
-  /// Replaces the MLP's output with the sum of it and the experts', each normalised.
-  void join(CallSink& sink, const Tensor& residual, const Tensor& mlp_output) const {
-    const Routing routing = route(sink, residual);
-    const Tensor input = before_experts_(sink, residual, sink.temporary(residual.dtype, residual.shape));
-    const Tensor mixed = after_experts_.in_place(sink, experts_(sink, input, routing));
-    sink.call(ops::Add{after_mlp_.in_place(sink, mlp_output), mixed, 1, mlp_output});
+  /// Runs the experts, and makes their output the second branch of the MLP's `end`.
+  void join(CallSink& sink, ops::NormAddNorm& end) const {
+    const Tensor& residual = end.residual;
+    const Tensor for_router = sink.temporary(residual.dtype, residual.shape);
+    const Tensor for_experts = sink.temporary(residual.dtype, residual.shape);
+    sink.call(ops::RmsNormPair{.input = residual,
+                               .epsilon = end.epsilon,
+                               .first_weight = *router_scale_,
+                               .first_scale = 1 / std::sqrt(static_cast<double>(config_.hidden_size)),
+                               .first = for_router,
+                               .second_weight = before_experts_.weight(),
+                               .second = for_experts});
+    end.input_weight = after_mlp_.weight();
+    end.other = experts_(sink, for_experts, route(sink, for_router));
+    end.other_weight = after_experts_.weight();
   }
 
  private:
   static ExpertsConfig read_config(const Settings& settings) {
     ExpertsConfig config = read_experts(settings, "top_k_experts");
-    config.renormalize = true;
     config.activation = Activation::kGeluTanh;
     return config;
   }
 
-  Routing route(CallSink& sink, const Tensor& residual) const {
-    const Tensor normed = sink.temporary(residual.dtype, residual.shape);
-    sink.call(ops::RmsNorm{normed, residual, *router_scale_, epsilon_});
-    scale(sink, normed, 1 / std::sqrt(static_cast<double>(config_.hidden_size)));
+  Routing route(CallSink& sink, const Tensor& normed) const {
     BlockInput input(normed);
-    Routing routing = route_by_softmax(sink, router_(sink, input), config_);
-
-    const Dims choices = {routing.ids.numel()};
-    const Tensor chosen = sink.temporary(DType::kFloat32, choices);
-    sink.call(ops::IndexSelect{*expert_scales_, 0, routing.ids.view(choices), chosen});
-    sink.call(ops::Mul{routing.weights, chosen.view(routing.weights.shape), routing.weights});
+    const Dims choices = {normed.shape[0], config_.experts_per_token};
+    const Routing routing{sink.temporary(DType::kFloat32, choices), sink.temporary(DType::kInt32, choices)};
+    sink.call(ops::ScaledTopkSoftmax{routing.weights, routing.ids, sink.temporary(DType::kInt32, choices),
+                                     router_(sink, input), *expert_scales_});
     return routing;
   }
 
   ExpertsConfig config_;
-  double epsilon_;
   const Tensor* router_scale_;
   Projection router_;
   const Tensor* expert_scales_;
@@ -205,13 +210,13 @@ class LayerEmbeddings {
     return both;
   }
 
-  void add_to(CallSink& sink, Residual& x, const Tensor& inputs, int layer) const {
+  ops::NormAddNorm gated_input(CallSink& sink, Residual& x, const Tensor& inputs, int layer) const {
     const Gate& gate = gates_[layer];
     const Tensor both = inputs.select(1, layer);
     const Tensor gated = sink.temporary(both.dtype, both.shape.with(1, width_));
     gate.in(sink, x.sum(sink), /*out=*/both.narrow(1, 0, width_));
     sink.call(ops::GeluTanhAndMul{gated, both});
-    x += gate.norm.in_place(sink, gate.out(sink, gated, /*out=*/x.workspace()));
+    return end_of_block(sink, x, gate.out(sink, gated, /*out=*/x.workspace()), gate.norm);
   }
 
  private:
@@ -266,19 +271,23 @@ class Gemma4 final : public Decoder {
     scale_embeddings(sink, x.sum(sink), hidden.shape[1]);
     const Tensor layer_inputs =
         layer_embeddings_ ? layer_embeddings_->inputs(sink, vocabulary_, batch.token_ids, x.sum(sink)) : Tensor();
+    layers_.front().before_attention(sink, x.sum(sink), hidden);
     for (int index = 0; index < std::ssize(layers_); ++index) {
       const Layer& layer = layers_[index];
       sink.set_layer(index);
-      x += layer.after_attention.in_place(sink, layer.attention(sink, layer.before_attention(sink, x), batch));
-      const Tensor output = layer.mlp(sink, layer.before_mlp(sink, x));
-      if (layer.mixture) layer.mixture->join(sink, x.sum(sink), output);
-      x += layer.after_mlp.in_place(sink, output);
-      if (layer_embeddings_) layer_embeddings_->add_to(sink, x, layer_inputs, index);
-      const Tensor& sum = x.sum(sink);
-      sink.call(ops::Mul{sum, *layer.scalar, sum});
+      x += layer.after_attention.in_place(sink, layer.attention(sink, BlockInput(hidden), batch));
+      ops::NormAddNorm end = end_of_block(sink, x, layer.mlp(sink, layer.before_mlp(sink, x)), layer.after_mlp);
+      if (layer.mixture) layer.mixture->join(sink, end);
+      if (layer_embeddings_) {
+        sink.call(end);
+        end = layer_embeddings_->gated_input(sink, x, layer_inputs, index);
+      }
+      // The layer's last call also writes the next one's input to `hidden`.
+      end.scale = *layer.scalar;
+      end.next_weight = (index + 1 < std::ssize(layers_) ? layers_[index + 1].before_attention : final_norm_).weight();
+      sink.call(end);
     }
     sink.set_layer({});
-    final_norm_(sink, x).computed(sink);
   }
 
   Tensor logits(CallSink& sink, const Tensor& hidden) const override {

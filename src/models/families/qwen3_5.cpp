@@ -11,8 +11,7 @@
 #include "models/config.h"
 #include "models/family.h"
 #include "models/mtp_head.h"
-#include "ops/mul.h"
-#include "ops/sigmoid.h"
+#include "ops/fused/mul_sigmoid.h"
 
 namespace tenon {
 namespace {
@@ -40,8 +39,7 @@ class SharedAndRoutedExperts {
     const Tensor gate = gate_(sink, x);
     const Tensor hidden = x.computed(sink);
     const Tensor shared = shared_(sink, x, /*out=*/sink.temporary(hidden.dtype, hidden.shape));
-    sink.call(ops::Sigmoid{gate, gate});
-    sink.call(ops::Mul{shared, gate, shared});
+    sink.call(ops::MulSigmoid{shared, gate});
     sink.call(ops::Add{routed_(sink, std::move(x)), shared, 1, hidden});
     return hidden;
   }

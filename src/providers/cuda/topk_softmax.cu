@@ -1,4 +1,4 @@
-#include "ops/topk_softmax.h"
+#include "ops/fused/scaled_topk_softmax.h"
 #include "providers/cuda/order.cuh"
 
 // MoE routing: a softmax, then top-k by k rounds of argmax. A warp routes one token. Each lane keeps kHeld experts in
@@ -6,13 +6,12 @@
 namespace tenon::cuda {
 namespace {
 
-constexpr int kHeld = 4;
-
 struct Routing {
   float* weights;
   Index ids;
   int32_t* sources;
   const float* bias;
+  const float* scales;
   const uint8_t* is_padding;
   int64_t tokens;
   int experts;
@@ -20,7 +19,7 @@ struct Routing {
   bool renormalize;
 };
 
-template <class T>
+template <class T, int kHeld>
 __global__ void topk_softmax_kernel(const T* gating, Routing r) {
   await_earlier_kernels();
   const int64_t token = thread_in_grid() / kWarpSize;
@@ -76,7 +75,8 @@ __global__ void topk_softmax_kernel(const T* gating, Routing r) {
     chosen_total += warp_reduce(weight, Sum());
     if (j >= r.count) continue;
     const bool is_final = r.renormalize && r.count <= kWarpSize && chosen_total > 0;
-    r.weights[first + j] = is_final ? weight / chosen_total : weight;
+    const float scale = r.scales != nullptr ? r.scales[expert] : 1;
+    r.weights[first + j] = (is_final ? weight / chosen_total : weight) * scale;
     r.ids.set(first + j, is_padding ? -1 : expert);
     r.sources[first + j] = static_cast<int32_t>(j * r.tokens + token);
   }
@@ -84,29 +84,45 @@ __global__ void topk_softmax_kernel(const T* gating, Routing r) {
   for (int j = lane; j < r.count; j += kWarpSize) r.weights[first + j] /= chosen_total;
 }
 
+void route(const ops::TopkSoftmax& args, const Tensor& scales, const Launch& launch) {
+  const Routing routing{args.topk_weights.data<float>(),
+                        Index(args.topk_ids),
+                        args.token_expert_indices.data<int32_t>(),
+                        args.e_score_correction_bias.data<float>(),
+                        scales.data<float>(),
+                        args.is_padding.data<uint8_t>(),
+                        args.gating_output.shape[0],
+                        static_cast<int>(args.gating_output.shape[1]),
+                        static_cast<int>(args.topk_weights.shape[1]),
+                        args.renormalize};
+  visit_float_type(args.gating_output.dtype, [&](auto element) {
+    using T = decltype(element);
+    const auto kernel = routing.experts <= 4 * kWarpSize ? topk_softmax_kernel<T, 4> : topk_softmax_kernel<T, 8>;
+    launch_kernel(kernel, Grid::covering(routing.tokens * kWarpSize, 128), launch, args.gating_output.data<T>(),
+                  routing);
+  });
+}
+
 struct TopkSoftmax : Kernel<ops::TopkSoftmax> {
   static constexpr std::string_view kName = "topk_softmax_kernel";
+  static void run(const Op& args, const Launch& launch) { route(args, /*scales=*/{}, launch); }
+};
 
-  static void run(const Op& args, const Launch& launch) {
-    const Routing routing{args.topk_weights.data<float>(),
-                          Index(args.topk_ids),
-                          args.token_expert_indices.data<int32_t>(),
-                          args.e_score_correction_bias.data<float>(),
-                          args.is_padding.data<uint8_t>(),
-                          args.gating_output.shape[0],
-                          static_cast<int>(args.gating_output.shape[1]),
-                          static_cast<int>(args.topk_weights.shape[1]),
-                          args.renormalize};
-    visit_float_type(args.gating_output.dtype, [&](auto element) {
-      using T = decltype(element);
-      launch_kernel(topk_softmax_kernel<T>, Grid::covering(routing.tokens * kWarpSize, 128), launch,
-                    args.gating_output.data<T>(), routing);
-    });
+struct ScaledTopkSoftmax : Kernel<ops::ScaledTopkSoftmax> {
+  static constexpr std::string_view kName = "topk_softmax_kernel";
+
+  static Refusal supports(const Op& args) {
+    if (args.topk_ids.shape[1] > kWarpSize) return text("chooses at most {} experts", kWarpSize);
+    const bool has_all =
+        args.expert_scales.is_contiguous() && args.expert_scales.numel() >= args.gating_output.shape[1];
+    return has_all ? Refusal() : "needs a contiguous scale for each expert";
   }
+
+  static void run(const Op& args, const Launch& launch) { route(args.routing(), args.expert_scales, launch); }
 };
 
 }  // namespace
 
-void add_topk_softmax(Registry& registry) { registry.add_native<TopkSoftmax>(kDevice); }
+void add_topk_softmax(Registry& registry) { registry.add_native<TopkSoftmax, ScaledTopkSoftmax>(kDevice); }
 
 }  // namespace tenon::cuda
