@@ -2,9 +2,19 @@
 
 #include <utility>
 
+#include "ops/fused/norm_add_norm.h"
 #include "selection/host_mirror.h"
 
 namespace tenon::verify {
+namespace {
+
+/// Whether it could normalise the residual stream for the next layer. A norm in place is of a block's output.
+bool may_end_layer(const Call& call) {
+  if (call.name() != ops::RmsNorm::kName) return call.name() == ops::NormAddNorm::kName;
+  return call.args<ops::RmsNorm>().out.data() != call.args<ops::RmsNorm>().input.data();
+}
+
+}  // namespace
 
 int64_t Activations::append_rows(std::vector<float>& values, const ObservedCall& observed, std::string_view name,
                                  int64_t most) {
@@ -27,18 +37,24 @@ void Activations::observe(const ObservedCall& observed) {
   observed.run();
   const std::string_view op = observed.call->name();
   providers.insert({std::string(op), observed.provider->name, observed.provider->kernel});
-  if (op == "topk_softmax") append_rows(experts[observed.layer.value_or(0)], observed, "topk_ids", step.num_tokens);
+  if (op.ends_with("topk_softmax"))
+    append_rows(experts[observed.layer.value_or(0)], observed, "topk_ids", step.num_tokens);
   if (op == "argmax") logit_rows_ += append_rows(logits, observed, "input", 1);
   if (op == "compute_topk_logprobs") {
     const int64_t end = std::min(step.first_position + step.num_tokens, prompt_length_ - 1);
     logit_rows_ += append_rows(logits, observed, "logits", end - logit_rows_);
   }
   if (!layer_in_progress_) layer_in_progress_ = observed.layer;
-  if (observed.layer == layer_in_progress_) return;
-  // A layer's output joins the residual stream in the first norm after it, unless the layer has added it already.
+  // A layer's output joins the residual stream in the first norm after it, unless the layer has added it already. That
+  // norm may be the layer's own last call.
   const bool is_plain_norm = op == "rms_norm" || op == "gemma_rms_norm";
-  std::vector<float> rows;
-  if (append_rows(rows, observed, is_plain_norm ? "input" : "residual", step.num_tokens) == 0) return;
+  const std::string_view stream = is_plain_norm ? "input" : "residual";
+  std::vector<float> rows = std::exchange(last_normed_, {});
+  if (observed.layer == layer_in_progress_) {
+    if (observed.layer && may_end_layer(*observed.call)) append_rows(last_normed_, observed, stream, step.num_tokens);
+    return;
+  }
+  if (rows.empty() && append_rows(rows, observed, stream, step.num_tokens) == 0) return;
   const int layer = std::exchange(layer_in_progress_, observed.layer).value_or(0);
   if (std::ssize(layers) == layer) layers.emplace_back();
   std::ranges::copy(rows, std::back_inserter(layers[layer]));

@@ -32,6 +32,7 @@ class Activations final : public SequenceObserver {
   int64_t prompt_length_;
   int64_t logit_rows_ = 0;
   std::optional<int> layer_in_progress_;  ///< The last one that began, until its output has been kept.
+  std::vector<float> last_normed_;        ///< What the latest call normalised, if it may have ended its layer.
 };
 
 }  // namespace tenon::verify

@@ -1,6 +1,10 @@
 #include "providers/cuda/device.h"
 #include "providers/cuda/providers.h"
 
+namespace tenon::cuda {
+void add_gated_delta_rule_mma(Registry& registry);
+}  // namespace tenon::cuda
+
 void tenon_register(tenon::Registry& registry) {
   using namespace tenon::cuda;
   const bool tensor_cores = traits().has_tensor_cores;

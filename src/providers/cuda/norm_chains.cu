@@ -73,12 +73,12 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const auto input_weight = part.load(weights.of_input);
   const auto other_weight = part.load(weights.of_other);
   const auto weight = part.load(weights.of_block);
-  const auto next_weight = part.load(weights.next);
   const float scale = weights.scale != nullptr ? static_cast<float>(*weights.scale) : 1;
   if (other != nullptr) {
     x = part.normed(x, input_weight);
     x = add_packs(x, part.normed(y, other_weight));
   }
+  const auto next_weight = part.load(weights.next);
   x = part.normed(x, weight);
   sum = RowPart<T>::scaled(add_packs(sum, x), scale);
   part.store(sum, residual);

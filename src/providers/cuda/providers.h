@@ -17,7 +17,6 @@ void add_blas_lt(Registry& registry);
 void add_fused_experts_mma(Registry& registry);
 void add_fused_experts_mma_few(Registry& registry);
 void add_fused_experts_wgmma(Registry& registry);
-void add_gated_delta_rule_mma(Registry& registry);
 void add_linear_mma(Registry& registry);
 void add_linear_mma_tiled(Registry& registry);
 void add_linear_wgmma(Registry& registry);
