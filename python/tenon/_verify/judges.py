@@ -71,6 +71,9 @@ def run_transformers(folder: Path, device: str, dtype: str, tokens: Sequence[int
 
     for layer in model.get_decoder().layers:
         layer.register_forward_hook(keep)
+    # In Transformers 5.17, Gemma 4's decoder returns the routers' logits, but the whole model does not.
+    routers: list[torch.Tensor] = []
+    model.get_decoder().register_forward_hook(lambda _, __, output: routers.extend(output.get("router_logits", ())))
     config = model.config.get_text_config()
     chosen = getattr(config, "num_experts_per_tok", 0)
     if getattr(config, "enable_moe_block", False):
@@ -80,5 +83,5 @@ def run_transformers(folder: Path, device: str, dtype: str, tokens: Sequence[int
         result = model(torch.tensor([tokens], device=place), use_cache=False, **options)
     if not result.logits.isfinite().all():
         raise NotFiniteError(f"the logits of Transformers are not finite in {dtype}, so it can judge nothing")
-    experts = [np.sort(router.topk(chosen).indices.cpu().numpy()) for router in result.get("router_logits", ())]
+    experts = [np.sort(router.topk(chosen).indices.cpu().numpy()) for router in routers]
     return Activations(np.stack(outputs), result.logits[0].float().cpu().numpy(), experts)
