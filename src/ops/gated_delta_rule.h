@@ -18,7 +18,7 @@ struct GatedDeltaRule {
     With Tenon's slot_mapping [T], the state after token t goes to slot_mapping[t] instead, unless that is negative.
     A slot may be written once, and be read too only by the sequence that writes it. Tokens outside every sequence are
     not written. num_accepted_tokens, is_kda and a false inplace_final_state are refused.
-    Results do not depend on how a sequence is cut into calls.
+    With a batch-invariant provider, results do not depend on how a sequence is cut into calls.
   )";
   static constexpr int kMaxKeyDim = 128;
   static constexpr double kNormEpsilon = 1e-6;

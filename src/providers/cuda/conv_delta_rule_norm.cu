@@ -18,7 +18,7 @@ constexpr int kChannels = 2 * kKeyDim + kValueDim;
 constexpr int kGroups = kThreads / kRowLanes;
 constexpr int kGroupRows = kValueDim / kGroups;
 constexpr int kMostTokens = 16;  // Of a sequence. Each costs two barriers and a trip to memory.
-static_assert(kThreads == 2 * kValueDim && kValueDim == kNormLanes * kNormRun);
+static_assert(kThreads == 2 * kValueDim && kValueDim == kNormLanes * kNormRun && kWidth == Quad::kSize);
 
 template <class T>
 struct Params {
@@ -33,47 +33,57 @@ struct Params {
 };
 
 struct alignas(Quad) Shared {
+  // The convolution's weights and last tokens are here because the state fills the registers.
+  Quad taps[kChannels];
+  Quad windows[kChannels];
   float mixed[kChannels];  ///< The query, the key and the value.
   float outputs[kValueDim];
-  float taps[kWidth][kChannels];
-  float recent[kWidth - 1][kChannels];
   Gates gates;
+  bool writes_keys;
 };
 
-/// One channel of the convolution. Its window is in shared memory, since the state fills the registers.
+/// One channel of the convolution. One that does not exist is all zeros.
 template <class T>
 struct Channel {
-  __device__ void start(const Convolution<T>& convolution, Shared& shared, int slot) const {
+  __device__ Quad taps(const Convolution<T>& convolution) const {
+    Quad taps;
 #pragma unroll
-    for (int tap = 0; tap < kWidth; ++tap) {
-      if (place >= kChannels) break;
-      shared.taps[tap][place] = exists ? convolution.weight_of(index, tap) : 0;
+    for (int tap = 0; tap < kWidth; ++tap) taps.set(tap, exists ? convolution.weight_of(index, tap) : 0);
+    return taps;
+  }
+
+  __device__ Quad window(const Convolution<T>& convolution, int slot) const {
+    Quad window = {};
+#pragma unroll
+    for (int tap = 0; tap + 1 < kWidth; ++tap) {
       const bool is_kept = exists && slot >= 0 && tap >= convolution.first_tap;
-      if (tap + 1 < kWidth)
-        shared.recent[tap][place] = is_kept ? static_cast<float>(convolution.kept(slot, tap)[index]) : 0;
+      window.set(tap + 1, is_kept ? static_cast<float>(convolution.kept(slot, tap)[index]) : 0);
     }
+    return window;
   }
 
-  __device__ float input(const Convolution<T>& convolution, int token) const {
-    return exists ? static_cast<float>(convolution.x[token][index]) : 0;
-  }
-
-  __device__ void take_in(const Convolution<T>& convolution, Shared& shared, float input, int token, int slot,
-                          bool writes) const {
+  __device__ void take_in(Shared& shared, float input) const {
+    const Quad taps = shared.taps[place];
+    Quad window = shared.windows[place];
     float sum = 0;
 #pragma unroll
     for (int tap = 0; tap < kWidth; ++tap) {
-      const float value = tap + 1 < kWidth ? shared.recent[tap][place] : input;
-      sum = tap < convolution.first_tap ? sum : fmaf(shared.taps[tap][place], value, sum);
-      if (tap == 0) continue;
-      shared.recent[tap - 1][place] = value;
-      if (writes && exists && slot >= 0 && tap > convolution.first_tap) {
-        convolution.kept(slot, tap - 1)[index] = static_cast<T>(value);
-      }
+      window.set(tap, tap + 1 < kWidth ? window[tap + 1] : input);
+      sum = fmaf(taps[tap], window[tap], sum);
     }
-    const auto result = static_cast<T>(silu(sum));
-    shared.mixed[place] = static_cast<float>(result);
-    if (writes && exists) convolution.out[token][index] = result;
+    shared.windows[place] = window;
+    shared.mixed[place] = round_to<T>(silu(sum));
+  }
+
+  __device__ void write(const Convolution<T>& convolution, const Shared& shared, int token, int slot) const {
+    if (!exists) return;
+    const Quad window = shared.windows[place];
+    convolution.out[token][index] = static_cast<T>(shared.mixed[place]);
+#pragma unroll
+    for (int tap = 0; tap + 1 < kWidth; ++tap) {
+      if (slot >= 0 && tap >= convolution.first_tap)
+        convolution.kept(slot, tap)[index] = static_cast<T>(window[tap + 1]);
+    }
   }
 
   int place;  ///< In the block.
@@ -81,81 +91,118 @@ struct Channel {
   bool exists;
 };
 
+/// This thread's part of a head's state.
+template <class T>
+class State {
+ public:
+  __device__ State(const DeltaRule<T>& rule, int head, int slot) : rule_(rule), head_(head) {
+    for_each_stored(slot, [&](KeyVector& row, const float* stored) { row.load(stored, rule.key_dim); });
+  }
+
+  /// From shared.mixed and shared.gates to shared.outputs.
+  __device__ void take_in(Shared& shared, int slot) {
+    KeyVector vector;
+    vector.load(shared.mixed + kKeyDim);
+    vector.rescale(1, /*normalizes=*/true);
+#pragma unroll
+    for (int n = 0; n < kGroupRows; ++n) rows_[n].take_in(vector, shared.mixed[2 * kKeyDim + row(n)], shared.gates);
+    vector.load(shared.mixed);
+    vector.rescale(rule_.scale, /*normalizes=*/true);
+    float outputs[kGroupRows];
+#pragma unroll
+    for (int n = 0; n < kGroupRows; ++n) outputs[n] = round_to<T>(rows_[n].dot(vector));
+#pragma unroll
+    for (int n = 0; n < kGroupRows; ++n) {
+      if (threadIdx.x % kRowLanes == 0) shared.outputs[row(n)] = outputs[n];
+    }
+    for_each_stored(slot, [&](const KeyVector& row, float* stored) { row.store(stored, rule_.key_dim); });
+  }
+
+ private:
+  __device__ static int row(int n) { return n * kGroups + static_cast<int>(threadIdx.x / kRowLanes); }
+
+  template <class Visit>
+  __device__ void for_each_stored(int slot, const Visit& visit) {
+    if (slot < 0) return;
+    float* const first = rule_.state_row(slot, head_, row(0));
+#pragma unroll
+    for (int n = 0; n < kGroupRows; ++n) {
+      if (row(n) < rule_.value_dim) visit(rows_[n], first + n * kGroups * rule_.state_strides[2]);
+    }
+  }
+
+  const DeltaRule<T>& rule_;  // NOLINT(*-avoid-const-or-ref-data-members)
+  int head_;
+  KeyVector rows_[kGroupRows];
+};
+
+/// The whole warp must call it.
+__device__ float normed_output(const Shared& shared, int channel, int value_dim, float epsilon) {
+  float squares = 0;
+#pragma unroll
+  for (int j = 0; j < kNormRun; ++j) {
+    const float output = shared.outputs[threadIdx.x % kNormLanes * kNormRun + j];
+    squares = fmaf(output, output, squares);
+  }
+  return shared.outputs[channel] * inverse_rms(squares, value_dim, epsilon);
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) conv_delta_rule_norm_kernel(const Params<T> p) {
   __shared__ Shared shared;
   const DeltaRule<T>& rule = p.rule;
+  const Convolution<T>& convolution = p.convolution;
   const int head = static_cast<int>(blockIdx.x);
   const int key_head = head / rule.heads_per_key;
   const int sequence = static_cast<int>(blockIdx.y);
   const int thread = static_cast<int>(threadIdx.x);
   const int half = thread / kKeyDim;
   const int i = thread % kKeyDim;
-  const int group = thread / kRowLanes;
   const Channel<T> query_or_key{thread, (half * p.key_heads + key_head) * rule.key_dim + i, i < rule.key_dim};
-  const Channel<T> value{kThreads + thread, 2 * p.key_heads * rule.key_dim + head * rule.value_dim + i,
+  const Channel<T> value{kThreads + i, 2 * p.key_heads * rule.key_dim + head * rule.value_dim + i,
                          half == 0 && i < rule.value_dim};
-  const bool has_output = half == 1 && i < rule.value_dim;
 
   if (!p.loads_early) await_earlier_kernels();
   const int begin = rule.slots.start(sequence);
   const int end = rule.slots.start(sequence + 1);
   const int initial = rule.slots.initial(sequence);
-  KeyVector rows[kGroupRows];
-  const auto for_each_row = [&](int slot, const auto& visit) {
-#pragma unroll
-    for (int n = 0; n < kGroupRows; ++n) {
-      const int row = n * kGroups + group;
-      if (slot >= 0 && row < rule.value_dim) visit(rows[n], rule.state_row(slot, head, row));
-    }
-  };
-  for_each_row(initial, [&](KeyVector& row, const float* stored) { row.load(stored, rule.key_dim); });
-  const float norm_weight = has_output ? p.norm_weight[i] : 0;
-  query_or_key.start(p.convolution, shared, initial);
-  value.start(p.convolution, shared, initial);
-  const bool writes_keys =
-      rule.heads_per_key == 1 || arrives_last(p.tickets + sequence * p.key_heads + key_head, rule.heads_per_key);
-  if (p.loads_early) await_earlier_kernels();
+  State<T> state(rule, head, initial);
+  const Quad taps[] = {query_or_key.taps(convolution), value.taps(convolution)};
+  const HeadGating gating = rule.gating(head);
+  const float norm_weight = i < rule.value_dim ? p.norm_weight[i] : 0;
+  const Quad windows[] = {query_or_key.window(convolution, initial), value.window(convolution, initial)};
+  shared.taps[query_or_key.place] = taps[0], shared.windows[query_or_key.place] = windows[0];
+  if (half == 0) shared.taps[value.place] = taps[1], shared.windows[value.place] = windows[1];
 
   for (int token = begin; token < end; ++token) {
     const int slot = rule.slots.after(sequence, token);
-    const float inputs[] = {query_or_key.input(p.convolution, token), value.input(p.convolution, token)};
-    const float z = has_output ? static_cast<float>(p.z[token][head * rule.value_dim + i]) : 0;
-    if (thread == kThreads - 1) shared.gates = rule.gates(token, head);
-    query_or_key.take_in(p.convolution, shared, inputs[0], token, slot, writes_keys);
-    if (half == 0) value.take_in(p.convolution, shared, inputs[1], token, slot, /*writes=*/true);
+    const T* const second_input =
+        half == 0 ? convolution.x[token] + value.index : p.z[token] + head * rule.value_dim + i;
+    await_earlier_kernels();  // Inside the loop, so that all that the compiler hoists comes before it.
+    const float input = query_or_key.exists ? static_cast<float>(convolution.x[token][query_or_key.index]) : 0;
+    const float value_or_z = i < rule.value_dim ? static_cast<float>(*second_input) : 0;
+    if (thread == kThreads - 1) shared.gates = rule.gates(gating, rule.a[token][head], rule.b[token][head]);
+    query_or_key.take_in(shared, input);
+    if (half == 0) value.take_in(shared, value_or_z);
     __syncthreads();
 
-    KeyVector vector;
-    vector.load(shared.mixed + kKeyDim);
-    vector.rescale(1, /*normalizes=*/true);
-#pragma unroll
-    for (int n = 0; n < kGroupRows; ++n) {
-      rows[n].take_in(vector, shared.mixed[2 * kKeyDim + n * kGroups + group], shared.gates);
-    }
-    vector.load(shared.mixed);
-    vector.rescale(rule.scale, /*normalizes=*/true);
-    float outputs[kGroupRows];
-#pragma unroll
-    for (int n = 0; n < kGroupRows; ++n) outputs[n] = round_to<T>(rows[n].dot(vector));
-#pragma unroll
-    for (int n = 0; n < kGroupRows; ++n) {
-      if (thread % kRowLanes == 0) shared.outputs[n * kGroups + group] = outputs[n];
-    }
+    // Every thread has used what it read of the convolution's state, so the ticket needs no fence.
+    const bool takes_ticket = thread == 0 && token == begin;
+    const auto last_ticket = static_cast<unsigned>(rule.heads_per_key - 1);
+    unsigned ticket = 0;
+    if (takes_ticket && last_ticket > 0) ticket = atomicInc(p.tickets + sequence * p.key_heads + key_head, last_ticket);
+    state.take_in(shared, slot);
+    if (takes_ticket) shared.writes_keys = ticket == last_ticket;
     __syncthreads();
 
     if (half == 1) {
-      float squares = 0;
-#pragma unroll
-      for (int j = 0; j < kNormRun; ++j) {
-        const float output = shared.outputs[thread % kNormLanes * kNormRun + j];
-        squares = fmaf(output, output, squares);
-      }
-      const float result = shared.outputs[i] * inverse_rms(squares, rule.value_dim, p.epsilon) * norm_weight * silu(z);
-      if (has_output) rule.out.at(token, head)[i] = static_cast<T>(result);
+      const float result = normed_output(shared, i, rule.value_dim, p.epsilon) * norm_weight * silu(value_or_z);
+      if (i < rule.value_dim) rule.out.at(token, head)[i] = static_cast<T>(result);
     }
-    for_each_row(slot, [&](const KeyVector& row, float* stored) { row.store(stored, rule.key_dim); });
+    value.write(convolution, shared, token, slot);
+    if (shared.writes_keys) query_or_key.write(convolution, shared, token, slot);
   }
+  await_earlier_kernels();  // An empty sequence has not waited yet.
 }
 
 class ConvDeltaRuleNorm : public Kernel<ops::ConvDeltaRuleNorm> {

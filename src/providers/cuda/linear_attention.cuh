@@ -39,8 +39,9 @@ struct Heads {
   int64_t head_stride;
 };
 
-__device__ inline float silu(float x) { return x / (1 + expf(-x)); }
-__device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+// An exact division has a branch, which keeps neighbouring ones from overlapping.
+__device__ inline float silu(float x) { return __fdividef(x, 1 + expf(-x)); }
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 
 template <class T>
 struct Convolution {
@@ -74,6 +75,11 @@ struct Gates {
   float rate;
 };
 
+struct HeadGating {
+  float speed;
+  float bias;
+};
+
 template <class T>
 struct DeltaRule {
   explicit DeltaRule(const ops::GatedDeltaRule& args)
@@ -93,18 +99,21 @@ struct DeltaRule {
         key_dim(static_cast<int>(args.k.shape[3])),
         value_dim(static_cast<int>(args.v.shape[3])),
         beta(static_cast<float>(args.beta)),
+        inverse_beta(1 / beta),
         threshold(static_cast<float>(args.threshold)),
         scale(static_cast<float>(args.output_scale())),
         normalizes(args.use_qk_l2norm_in_kernel),
         has_wide_states(args.initial_state.is_unit_last() && have_wide_rows(args.initial_state)) {}
 
-  __device__ Gates gates(int token, int head) const {
-    const float time_step = static_cast<float>(a[token][head]) + dt_bias[head];
-    const float rate = sigmoid(static_cast<float>(b[token][head]));
-    const float speed = expf(a_log[head]);
-    const float softplus = beta * time_step > threshold ? time_step : log1pf(expf(beta * time_step)) / beta;
-    return {expf(-speed * softplus), rate};
+  __device__ HeadGating gating(int head) const { return {expf(a_log[head]), dt_bias[head]}; }
+
+  __device__ Gates gates(const HeadGating& gating, T of_a, T of_b) const {
+    const float time_step = static_cast<float>(of_a) + gating.bias;
+    const float softplus = beta * time_step > threshold ? time_step : log1pf(expf(beta * time_step)) * inverse_beta;
+    return {expf(-gating.speed * softplus), sigmoid(static_cast<float>(of_b))};
   }
+
+  __device__ Gates gates(int token, int head) const { return gates(gating(head), a[token][head], b[token][head]); }
 
   __device__ float* state_row(int slot, int head, int row) const {
     return states + slot * state_strides[0] + head * state_strides[1] + row * state_strides[2];
@@ -118,7 +127,7 @@ struct DeltaRule {
   float* states;
   int64_t state_strides[4];
   int heads_per_key, key_dim, value_dim;
-  float beta, threshold, scale;
+  float beta, inverse_beta, threshold, scale;
   bool normalizes;
   bool has_wide_states;
 };
@@ -141,7 +150,7 @@ class KeyVector {
   __device__ void store(float* target, int size = kKeyDim) const {
 #pragma unroll
     for (int n = 0; n < kQuads; ++n) {
-      if (size == kKeyDim || first_of(n) < size) quads_[n].store(target + first_of(n));
+      if (size == kKeyDim || first_of(n) < size) reinterpret_cast<Quad*>(target)[first_of(n) / Quad::kSize] = quads_[n];
     }
   }
 
@@ -192,7 +201,7 @@ class KeyVector {
 
 /// The gated norm's scale, from each lane's sum of squares. The whole warp must call it.
 __device__ inline float inverse_rms(float squares, int size, float epsilon) {
-  return rsqrtf(warp_reduce<kNormLanes>(squares, Sum()) / static_cast<float>(size) + epsilon);
+  return rsqrtf(__fdividef(warp_reduce<kNormLanes>(squares, Sum()), static_cast<float>(size)) + epsilon);
 }
 
 }  // namespace tenon::cuda::linear_attention

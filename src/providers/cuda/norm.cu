@@ -13,20 +13,6 @@ __global__ void rms_norm_kernel(Rows<T> out, Rows<T> input, Rows<T> residual, co
   normalize_row<P>(out[blockIdx.x], sum, input[blockIdx.x], sum, weight, size, epsilon, adds_one);
 }
 
-/// A 16-byte vector held as four 32-bit words. As 16-bit elements, the compiler would give it twice the registers.
-template <class P>
-struct Held {
-  __device__ void load(const typename P::Element* source) { words = *reinterpret_cast<const uint4*>(source); }
-  __device__ void set(const P& pack) { memcpy(&words, &pack, sizeof words); }
-  __device__ P get() const {
-    P pack;
-    memcpy(&pack, &words, sizeof pack);
-    return pack;
-  }
-
-  uint4 words = {};
-};
-
 /// normalize_row, to the bit, for a row that fits in `kPacks` for each thread, which loads them all at once.
 template <class P, int kPacks, class T = typename P::Element>
 __global__ void __launch_bounds__(kNormThreads)

@@ -17,6 +17,20 @@ __device__ P add_packs(P left, const P& right) {
   return left;
 }
 
+/// A 16-byte vector held as four 32-bit words. As 16-bit elements, the compiler would give it twice the registers.
+template <class P>
+struct Held {
+  __device__ void load(const typename P::Element* source) { words = *reinterpret_cast<const uint4*>(source); }
+  __device__ void set(const P& pack) { memcpy(&words, &pack, sizeof words); }
+  __device__ P get() const {
+    P pack;
+    memcpy(&pack, &words, sizeof pack);
+    return pack;
+  }
+
+  uint4 words = {};
+};
+
 /// The sum of squares of a head that `kLanes` lanes hold, `x` from its first half and `y` from its second. Every vector
 /// width sums in the same order, so the bits do not depend on the width that the batch size selects.
 template <int kLanes, class P>

@@ -7,6 +7,8 @@ namespace tenon::cuda {
 namespace {
 
 struct Routing {
+  __device__ float scale_of(int expert) const { return scales != nullptr ? scales[expert] : 1; }
+
   float* weights;
   Index ids;
   int32_t* sources;
@@ -75,8 +77,7 @@ __global__ void topk_softmax_kernel(const T* gating, Routing r) {
     chosen_total += warp_reduce(weight, Sum());
     if (j >= r.count) continue;
     const bool is_final = r.renormalize && r.count <= kWarpSize && chosen_total > 0;
-    const float scale = r.scales != nullptr ? r.scales[expert] : 1;
-    r.weights[first + j] = (is_final ? weight / chosen_total : weight) * scale;
+    r.weights[first + j] = (is_final ? weight / chosen_total : weight) * r.scale_of(expert);
     r.ids.set(first + j, is_padding ? -1 : expert);
     r.sources[first + j] = static_cast<int32_t>(j * r.tokens + token);
   }

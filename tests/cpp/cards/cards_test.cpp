@@ -4,6 +4,7 @@
 #include "conformance/trial.h"
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/fused/add_norm_linear.h"
+#include "ops/fused/conv_delta_rule_norm.h"
 #include "ops/fused/rope_cache_attention.h"
 #include "ops/fused_experts.h"
 #include "plan/recorder.h"
@@ -70,11 +71,16 @@ struct Model {
   int64_t head_dim;
   int64_t vocabulary;
   int64_t experts = 0;
+  const char* activation = "silu";
+  bool gemma_norm = false;
 };
 
 constexpr Model kQwen3{"Qwen3-0.6B", 1024, 3072, 16, 8, 128, 151936};
 constexpr Model kLlama{"Llama-3.1-8B", 4096, 14336, 32, 8, 128, 128256};
 constexpr Model kQwen3Moe{"Qwen3-30B-A3B", 2048, 768, 32, 4, 128, 151936, 128};
+constexpr Model kQwen35{"Qwen3.5-27B", 5120, 17408, 24, 4, 256, 248320, 0, "silu", true};
+constexpr Model kGemma3{"Gemma-3-27B", 5376, 21504, 32, 16, 128, 262144, 0, "gelu_tanh", true};
+constexpr Model kGemma4Moe{"Gemma-4-26B-A4B", 2816, 704, 16, 8, 256, 262144, 128, "gelu_tanh"};
 constexpr Model kSmolLm2{"SmolLM2-135M", 576, 1536, 9, 3, 64, 49152};
 constexpr Model kQwen35{"Qwen3.5-27B", 5120, 17408, 24, 4, 256, 248320};
 constexpr Model kGemma4Full{"Gemma-4-26B-A4B's full layers", 2816, 2112, 16, 2, 512, 262144};
@@ -130,7 +136,30 @@ class Step {
                            .w2 = tensor({m_.experts, m_.hidden, m_.inner}),
                            .topk_weights = tensor({tokens_, kChosen}, kFloat32),
                            .topk_ids = tensor({tokens_, kChosen}, kInt32),
+                           .activation = m_.activation,
                            .out = rows(m_.hidden)});
+  }
+
+  /// Of one sequence.
+  void linear_attention() {
+    constexpr int64_t kHeads = 48;
+    constexpr int64_t kHeadDim = 128;
+    constexpr int64_t kChannels = (2 * 16 + kHeads) * kHeadDim;
+    call(ops::ConvDeltaRuleNorm{.x = rows(kChannels),
+                                .conv_state = tensor({2, 3, kChannels}).move_axis(1, 2),
+                                .conv_weight = tensor({kChannels, 4}),
+                                .a_log = tensor({kHeads}, kFloat32),
+                                .a = rows(kHeads),
+                                .b = rows(kHeads),
+                                .dt_bias = tensor({kHeads}, kFloat32),
+                                .state = tensor({2, kHeads, kHeadDim, kHeadDim}, kFloat32),
+                                .z = rows(kHeads * kHeadDim),
+                                .norm_weight = tensor({kHeadDim}, kFloat32),
+                                .cu_seqlens = tensor({2}, kInt32),
+                                .state_indices = tensor({1}, kInt32),
+                                .max_seqlen = tokens_,
+                                .mixed = rows(kChannels),
+                                .out = rows(kHeads * kHeadDim)});
   }
 
   /// Of each call, the kernel that multiplies or attends, which is the last of its provider's.
@@ -150,7 +179,16 @@ class Step {
 
   void norm_and_project(int64_t to, bool gated) {
     const Tensor weight = tensor({gated ? 2 * to : to, m_.hidden});
-    call(ops::AddNormLinear{rows(m_.hidden), rows(m_.hidden), tensor({m_.hidden}), 1e-6, weight, {}, gated, rows(to)});
+    call(ops::AddNormLinear{rows(m_.hidden),
+                            rows(m_.hidden),
+                            tensor({m_.hidden}),
+                            1e-6,
+                            weight,
+                            {},
+                            gated,
+                            rows(to),
+                            m_.activation,
+                            m_.gemma_norm});
   }
 
   void call(const Call& whole) {
@@ -158,7 +196,9 @@ class Step {
     recorder.call(whole);
     for (const Recorder::Step& step : recorder.steps()) {
       std::ranges::copy(launch(*step.provider, step.call), std::back_inserter(launches));
-      const std::set<std::string_view> passes = {"fused_add_rms_norm", "silu_and_mul", "qk_norm_rope_cache"};
+      const std::set<std::string_view> passes = {
+          "fused_add_rms_norm", "silu_and_mul",         "qk_norm_rope_cache", "gemma_fused_add_rms_norm",
+          "gelu_tanh_and_mul",  "causal_conv1d_update", "rmsnorm_fn"};
       const std::string& kernel = step.provider->kernel;
       if (!passes.contains(step.call.name())) kernels.push_back(kernel.substr(kernel.rfind('+') + 1));
     }
@@ -200,7 +240,7 @@ constexpr auto kAttendingModels = {kQwen3, kLlama, kQwen3Moe, kSmolLm2, kQwen35,
 
 TEST(Card, GivesProductsTheirKernels) {
   const std::string few_rows = "linear_mma_kernel|add_norm_linear_kernel";
-  expect_pins(kModels, &Step::products,
+  expect_pins({kQwen3, kLlama, kQwen3Moe, kSmolLm2, kQwen35, kGemma3}, &Step::products,
               {{{1, 2}, false, few_rows, few_rows},
                {{4, 16}, false, "linear_streaming_kernel", "linear_mma_kernel"},
                {{32, 128}, false, "linear_streaming_kernel", "cublaslt"},
@@ -243,11 +283,20 @@ TEST(Card, KeepsAFloat8CacheOnTensorCores) {
 }
 
 TEST(Card, GivesExpertsTheirKernels) {
-  expect_pins({kQwen3Moe}, &Step::experts,
+  expect_pins({kQwen3Moe, kGemma4Moe}, &Step::experts,
               {{{1}, false, "experts_few_down_kernel", "experts_few_down_kernel"},
                {{2, 128}, false, "experts_mma_kernel", "experts_mma_kernel"},
                {{256, 4096}, false, "experts_wgmma_kernel", "experts_mma_kernel"},
                {{2, 128, 4096}, true, "experts_mma_kernel", "experts_mma_kernel"}});
+}
+
+TEST(Card, GivesLinearAttentionItsKernels) {
+  const std::string fused = "conv_delta_rule_norm_kernel";
+  expect_pins({kQwen35}, &Step::linear_attention,
+              {{{1, 16}, false, fused, fused},
+               {{1, 16}, true, fused, fused},
+               {{64, 4096}, false, "gated_delta_rule_mma_kernel", "gated_delta_rule_mma_kernel"},
+               {{64, 4096}, true, "gated_delta_rule_kernel", "gated_delta_rule_kernel"}});
 }
 
 TEST(Card, FillsItsSharedMemoryWithDecodeAttention) {

@@ -69,14 +69,26 @@ struct Place {
 __device__ int group() { return lane_index() / 4; }
 __device__ int first_column() { return lane_index() % 4 * 2; }
 
+/// 16 columns of `rows`, as the left operand of `multiply`.
+template <int kStride>
+__device__ void load_left(Operand& left, const T (&rows)[kTokens][kStride], int column) {
+  load_matrices<false>(left, &rows[lane_index() % 16][column + lane_index() / 16 * 8]);
+}
+
+/// The same as its right operand, or else their transpose.
 template <bool kTransposed, int kStride>
-__device__ void load_tile(Operand& fragments, const T (&rows)[kTokens][kStride], int column) {
-  load_matrices<kTransposed>(fragments, &rows[lane_index() % 16][column + lane_index() / 16 * 8]);
+__device__ void load_right(Operand& right, const T (&rows)[kTokens][kStride], int column) {
+  const int lane = lane_index();
+  const int inner = lane / 8 % 2 * 8;
+  const int outer = lane / 16 * 8;
+  load_matrices<!kTransposed>(right,
+                              &rows[lane % 8 + (kTransposed ? outer : inner)][column + (kTransposed ? inner : outer)]);
 }
 
 /// Rounds two floats to bfloat16, and leaves in them what that lost.
 __device__ uint32_t take_term(float& low, float& high) {
-  const uint32_t term = pack_pair<T>(low, high);
+  uint32_t term = 0;  // With pack_pair, the compiler would take the halves apart and join them again.
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(term) : "f"(high), "f"(low));
   low -= __uint_as_float(term << 16);
   high -= __uint_as_float(term & 0xffff0000U);
   return term;
@@ -93,11 +105,9 @@ __device__ void split(Operand (&terms)[kCount], const Accumulator& tile) {
   }
 }
 
-/// sums += a * b if b was loaded transposed, and else a * transpose(b).
-template <bool kTransposed>
-__device__ void multiply(Accumulator& sums, const Operand& a, const Operand& b) {
-  mma<T>(sums[0], a, b[0], b[kTransposed ? 1 : 2]);
-  mma<T>(sums[1], a, b[kTransposed ? 2 : 1], b[3]);
+__device__ void multiply(Accumulator& sums, const Operand& left, const Operand& right) {
+  mma<T>(sums[0], left, right[0], right[1]);
+  mma<T>(sums[1], left, right[2], right[3]);
 }
 
 /// Calls `visit(element, row, column)`.
@@ -127,13 +137,15 @@ __device__ void multiply_heads(Scratch& scratch, const Chunk& chunk) {
   Accumulator query_query = {};
 #pragma unroll
   for (int column = 0; column < kKeyDim; column += 16) {
-    Operand keys;
-    Operand queries;
-    load_tile<false>(keys, chunk.keys, column);
-    load_tile<false>(queries, chunk.queries, column);
-    multiply<false>(key_key, keys, keys);
-    multiply<false>(query_key, queries, keys);
-    multiply<false>(query_query, queries, queries);
+    Operand keys[2];
+    Operand queries[2];
+    load_left(keys[0], chunk.keys, column);
+    load_left(queries[0], chunk.queries, column);
+    load_right<true>(keys[1], chunk.keys, column);
+    load_right<true>(queries[1], chunk.queries, column);
+    multiply(key_key, keys[0], keys[1]);
+    multiply(query_key, queries[0], keys[1]);
+    multiply(query_query, queries[0], queries[1]);
   }
   for_each_element(key_key, [&](float sum, int t, int i) { scratch.key_key[t][i] = sum; });
   for_each_element(query_key, [&](float sum, int t, int i) { scratch.query_key[t][i] = sum; });
@@ -172,6 +184,18 @@ __device__ void solve(Chunk& chunk, const Scratch& scratch) {
   chunk.query_scales[i] = decay * scratch.tokens[i].query_scale;
 }
 
+/// Asks L2 for a chunk's inputs, so that its producer will not wait for memory.
+__device__ void prefetch(const DeltaRule<T>& args, const Place& place, int first, int count) {
+  constexpr int kLineChannels = kLineBytes / sizeof(T);
+  const int token = first + min(lane_index() % kTokens, count - 1);
+  const int half = lane_index() / kTokens;
+  const int channel = min(half * kLineChannels, args.key_dim - 1);
+  prefetch_to_l2(args.q.at(token, place.head / args.heads_per_key) + channel);
+  prefetch_to_l2(args.k.at(token, place.head / args.heads_per_key) + channel);
+  prefetch_to_l2(args.v.at(token, place.head) + place.first_row);
+  prefetch_to_l2((half == 0 ? args.a : args.b)[token] + place.head);
+}
+
 /// A chunk is filled up with tokens that change nothing.
 __device__ void produce(Chunk& chunk, Scratch& scratch, const DeltaRule<T>& args, const Place& place, int first,
                         int count) {
@@ -181,16 +205,18 @@ __device__ void produce(Chunk& chunk, Scratch& scratch, const DeltaRule<T>& args
   copy_tokens(chunk.values, args.v.at(first, place.head) + place.first_row, args.v.token_stride, count,
               args.value_dim - place.first_row);
   const int t = lane_index();
-  const bool exists = t < min(count, kTokens);
-  const int slot = exists ? args.slots.after(place.sequence, first + t) : ops::StateSlots::kNone;
-  const Gates gates = exists ? args.gates(first + t, place.head) : Gates{.decay = 1, .rate = 0};
+  const int token = first + min(t % kTokens, count - 1);
+  const T a = args.a[token][place.head];
+  const T b = args.b[token][place.head];
+  const int slot = args.slots.after(place.sequence, token);
+  const Gates gates = args.gates(args.gating(place.head), a, b);
   await_copies();
   __syncwarp();
   multiply_heads(scratch, chunk);
   __syncwarp();
   if (t < kTokens) {
-    chunk.slots[t] = slot;
-    scratch.tokens[t] = {gates, inverse_length(scratch.key_key[t][t]),
+    chunk.slots[t] = t < count ? slot : ops::StateSlots::kNone;
+    scratch.tokens[t] = {t < count ? gates : Gates{.decay = 1, .rate = 0}, inverse_length(scratch.key_key[t][t]),
                          args.scale * inverse_length(scratch.query_query[t][t])};
   }
   __syncwarp();
@@ -204,9 +230,10 @@ class Consumer {
       : args_(args), head_(place.head), own_row_(own_row), first_row_(place.first_row + own_row) {
     const int slot = args.slots.initial(place.sequence);
     if (slot < 0) return;
+    float* const source = stored_in(slot);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      for_each_stored(slot, tile, [&](const float2& stored, int c, int r) {
+      for_each_stored(source, tile, [&](const float2& stored, int c, int r) {
         const float2 pair = stored;
         state_[tile][c][2 * r] = pair.x, state_[tile][c][2 * r + 1] = pair.y;
       });
@@ -225,11 +252,11 @@ class Consumer {
     write(outputs, first, count);
 
     const bool is_stored = lane_index() < kTokens && chunk.slots[lane_index() % kTokens] >= 0;
-    for (unsigned left = __ballot_sync(kAllLanes, is_stored); left != 0; left &= left - 1) {
+    for (unsigned left = __ballot_sync(kAllLanes, is_stored ? 1 : 0); left != 0; left &= left - 1) {
       const int t = __ffs(static_cast<int>(left)) - 1;
-      const int slot = chunk.slots[t];
+      float* const target = stored_in(chunk.slots[t]);
       state_after(t, chunk, updates, [&](int tile, const Accumulator& sums) {
-        for_each_stored(slot, tile,
+        for_each_stored(target, tile,
                         [&](float2& stored, int c, int r) { stored = {sums[c][2 * r], sums[c][2 * r + 1]}; });
       });
     }
@@ -242,15 +269,19 @@ class Consumer {
  private:
   static constexpr int kTiles = kKeyDim / 16;
 
+  /// This lane's first element of the state in `slot`.
+  __device__ float* stored_in(int slot) const {
+    return args_.state_row(slot, head_, first_row_ + group()) + first_column();
+  }
+
   template <class Visit>
-  __device__ void for_each_stored(int slot, int tile, const Visit& visit) const {
+  __device__ void for_each_stored(float* first, int tile, const Visit& visit) const {
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const int row = first_row_ + group() + pair % 2 * 8;
+      const int row = pair % 2 * 8;
       const int column = 16 * tile + pair / 2 * 8;
-      if (row >= args_.value_dim || column >= args_.key_dim) continue;
-      visit(*reinterpret_cast<float2*>(args_.state_row(slot, head_, row) + first_column() + column), pair / 2,
-            pair % 2);
+      auto* const stored = reinterpret_cast<float2*>(first + row * args_.state_strides[2] + column);
+      if (first_row_ + row < args_.value_dim && column < args_.key_dim) visit(*stored, pair / 2, pair % 2);
     }
   }
 
@@ -261,20 +292,20 @@ class Consumer {
       Operand keys;
       Operand queries;
       Operand terms[2];
-      load_tile<false>(keys, chunk.keys, 16 * tile);
-      load_tile<false>(queries, chunk.queries, 16 * tile);
+      load_right<true>(keys, chunk.keys, 16 * tile);
+      load_right<true>(queries, chunk.queries, 16 * tile);
       split(terms, state_[tile]);
 #pragma unroll
       for (const Operand& term : terms) {
-        multiply<false>(by_keys, term, keys);
-        multiply<false>(by_queries, term, queries);
+        multiply(by_keys, term, keys);
+        multiply(by_queries, term, queries);
       }
     }
   }
 
   __device__ void subtract_from_values(const Chunk& chunk, Accumulator& recalled) const {
     Operand values;
-    load_tile<true>(values, chunk.values, own_row_);
+    load_right<false>(values, chunk.values, own_row_);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t pair = values[i / 4 + (i & 2)];
@@ -290,24 +321,25 @@ class Consumer {
     Operand left[kCount];
     Operand right[kCount];
 #pragma unroll
-    for (int term = 0; term < kCount; ++term) load_tile<true>(right[term], chunk.mixes, column + term * kTokens);
+    for (int term = 0; term < kCount; ++term) load_right<false>(right[term], chunk.mixes, column + term * kTokens);
     split(left, tile);
 #pragma unroll
     for (int order = kCount - 1; order >= 0; --order) {
 #pragma unroll
-      for (int term = 0; term <= order; ++term) multiply<true>(sums, left[term], right[order - term]);
+      for (int term = 0; term <= order; ++term) multiply(sums, left[term], right[order - term]);
     }
   }
 
   __device__ void write(const Accumulator& outputs, int first, int count) const {
+    T* const target = args_.out.at(first + group(), head_) + first_row_ + first_column();
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       const float* sums = &outputs[pair / 2][pair % 2 * 2];
       const uint32_t channels = transposed(pack_pair<T>(sums[0], sums[1]));
-      const int t = pair / 2 * 8 + group();
-      const int row = first_row_ + pair % 2 * 8 + first_column();
-      if (t < count && row < args_.value_dim)
-        *reinterpret_cast<uint32_t*>(args_.out.at(first + t, head_) + row) = channels;
+      const int t = pair / 2 * 8;
+      const int row = pair % 2 * 8;
+      if (t + group() < count && first_row_ + row < args_.value_dim)
+        *reinterpret_cast<uint32_t*>(target + t * args_.out.token_stride + row) = channels;
     }
   }
 
@@ -325,10 +357,10 @@ class Consumer {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       Operand keys;
-      load_tile<true>(keys, chunk.keys, 16 * tile);
+      load_right<false>(keys, chunk.keys, 16 * tile);
       Accumulator sums = {};
 #pragma unroll
-      for (int term = kTerms - 1; term >= 0; --term) multiply<true>(sums, terms[term], keys);
+      for (int term = kTerms - 1; term >= 0; --term) multiply(sums, terms[term], keys);
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] = fmaf(decay, state_[tile][i / 4][i % 4], sums[i / 4][i % 4]);
       visit(tile, sums);
@@ -368,6 +400,7 @@ __global__ void __launch_bounds__((kConsumers + kMostProducers) * kWarpSize, 1)
     Scratch& scratch = reinterpret_cast<Scratch*>(chunks + 2 * producers)[producer];
     for_each_round([&](Chunk* round, int first) {
       first += producer * kTokens;
+      if (const int next = first + producers * kTokens; next < end) prefetch(args, place, next, end - next);
       if (first < end) produce(round[producer], scratch, args, place, first, end - first);
       sync_threads(1, threads);
     });
