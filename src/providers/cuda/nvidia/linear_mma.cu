@@ -40,6 +40,8 @@ struct Params : ProductParams<T> {
     if (args.weight.bytes() > most_bytes) prefetched_steps = is_deep() ? 1 : 0;
   }
 
+  /// Whether a block of two tiles loads all its weights at the start.
+  bool is_shallow() const { return this->depth <= kLoadsInFlight / 2 * kStepDepth; }
   bool is_deep() const { return this->depth >= kLeastDeep; }
 
   int prefetched_steps = kLoadsInFlight;  ///< Prefetched to L2, beyond those that are loaded at the start.
@@ -64,9 +66,10 @@ class BlockProduct {
     if (p_.immutable_weight) await_earlier_kernels();
   }
 
+  template <bool kIsShallow = false>
   __device__ void run(const Matrix<T>& input) {
     float sums[kRowTiles][kTiles][4] = {};
-    for (int round = 0; round < p_.depth; round += kSteps * kStepDepth) {
+    for (int round = 0; round < (kIsShallow ? 1 : p_.depth); round += kSteps * kStepDepth) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const int k = round + step * kStepDepth + first_k_;
@@ -80,7 +83,7 @@ class BlockProduct {
           }
         }
 #pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) load_weights(step, tile, k + kSteps * kStepDepth);
+        for (int tile = 0; tile < (kIsShallow ? 0 : kTiles); ++tile) load_weights(step, tile, k + kSteps * kStepDepth);
       }
     }
     finish(sums);
@@ -159,6 +162,12 @@ __global__ void __launch_bounds__(kThreads, 2) linear_mma_kernel(const __grid_co
   BlockProduct<T, kRows, kTiles, kLoads>(params).run(params.input);
 }
 
+/// With no loop to keep loads in flight, it takes more blocks to an SM to keep memory busy.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 4) linear_mma_shallow_kernel(const __grid_constant__ Params<T> params) {
+  BlockProduct<T, 8, 2>(params).template run<true>(params.input);
+}
+
 template <class T>
 struct NormParams {
   Matrix<T> residual;
@@ -225,7 +234,9 @@ struct MmaLinear : Kernel<ops::Linear> {
   template <int kRows, class T>
   static void run_rows(const Params<T>& params, const Launch& launch) {
     // Two tiles of columns halve the reads of the input, and are used if that still leaves a block for every SM.
-    const int tiles = params.columns >= 2 * kTileColumns * traits().multiprocessors ? 2 : 1;
+    int tiles = params.columns >= 2 * kTileColumns * traits().multiprocessors ? 2 : 1;
+    // Three spare a short second wave, whose few blocks could not keep memory busy.
+    if (kRows == 8 && ceil_div(params.columns, 2 * kTileColumns * traits().multiprocessors) == 3) tiles = 3;
     const dim3 blocks(ceil_div(params.columns, tiles * kTileColumns), ceil_div(params.rows, kRows));
     auto kernel = tiles == 2 ? linear_mma_kernel<T, kRows, 2> : linear_mma_kernel<T, kRows, 1>;
     if constexpr (kRows == 8) {
@@ -233,6 +244,8 @@ struct MmaLinear : Kernel<ops::Linear> {
         kernel =
             tiles == 2 ? linear_mma_kernel<T, kRows, 2, deep_loads(2)> : linear_mma_kernel<T, kRows, 1, deep_loads(1)>;
       }
+      if (tiles == 3) kernel = linear_mma_kernel<T, kRows, 3, deep_loads(3)>;
+      if (tiles == 2 && params.is_shallow()) kernel = linear_mma_shallow_kernel<T>;
     }
     prefer(kernel, Carveout::kOneOrTwoRows);
     launch_kernel(kernel, {blocks, kThreads}, launch, params);
@@ -257,9 +270,10 @@ struct NormThenLinear : Kernel<ops::AddNormLinear> {
     add_and_normalize(args.norm(), args.gemma_norm, launch);
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
-      const auto kernel = linear_mma_kernel<T, 8, 2>;
+      const Params<T> params(args);
+      const auto kernel = params.is_shallow() ? linear_mma_shallow_kernel<T> : linear_mma_kernel<T, 8, 2>;
       prefer(kernel, Carveout::kOneOrTwoRows);
-      launch_kernel(kernel, {blocks_for(args), kThreads}, launch, Params<T>(args));
+      launch_kernel(kernel, {blocks_for(args), kThreads}, launch, params);
     });
   }
 };
