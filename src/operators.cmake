@@ -36,7 +36,8 @@ tenon_operator(fused_add_rms_norm FusedAddRmsNorm fused_add_rms_norm.h CPU eleme
 tenon_operator(fused_experts FusedExperts fused_experts.h
   CPU fused_experts.cpp GPU fused_experts.cu EXTRA ${experts_extras})
 tenon_operator(fused_sigmoid_gating_delta_rule_update GatedDeltaRule gated_delta_rule.h
-  CPU linear_attention.cpp GPU conv_delta_rule_norm.cu gated_delta_rule.cu EXTRA nvidia/gated_delta_rule_mma.cu)
+  CPU linear_attention.cpp GPU conv_delta_rule_norm.cu gated_delta_rule.cu
+  EXTRA nvidia/conv_delta_rule_norm_cluster.cu nvidia/gated_delta_rule_mma.cu)
 tenon_operator(gelu_tanh_and_mul GeluTanhAndMul gelu_tanh_and_mul.h CPU elementwise.cpp GPU elementwise.cu)
 tenon_operator(gemm Gemm gemm.h CPU gemm.cpp GPU gemm_simt.cu EXTRA ${blas})
 tenon_operator(gemma_fused_add_rms_norm GemmaFusedAddRmsNorm gemma_rms_norm.h CPU elementwise.cpp GPU norm.cu)

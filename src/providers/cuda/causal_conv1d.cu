@@ -41,11 +41,9 @@ class Window {
       P inputs[kTokensInFlight];
       int slots[kTokensInFlight];
 #pragma unroll
-      for (int i = 0; i < kTokensInFlight; ++i) {
-        const int token = min(first + i, end - 1);
-        inputs[i] = P::load(args_.x[token] + channel_);
-        slots[i] = args_.slots.after(sequence, token);
-      }
+      for (int i = 0; i < kTokensInFlight; ++i) inputs[i] = P::load(args_.x[min(first + i, end - 1)] + channel_);
+#pragma unroll
+      for (int i = 0; i < kTokensInFlight; ++i) slots[i] = args_.slots.after(sequence, min(first + i, end - 1));
 #pragma unroll
       for (int i = 0; i < kTokensInFlight; ++i) {
         if (first + i < end) take_in(inputs[i], first + i, slots[i]);

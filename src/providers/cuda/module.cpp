@@ -2,6 +2,7 @@
 #include "providers/cuda/providers.h"
 
 namespace tenon::cuda {
+void add_conv_delta_rule_norm_cluster(Registry& registry);
 void add_gated_delta_rule_mma(Registry& registry);
 }  // namespace tenon::cuda
 
@@ -15,6 +16,7 @@ void tenon_register(tenon::Registry& registry) {
   } else if constexpr (kIsNvidia) {
     if (traits().has_wgmma) {
       add_attention_wgmma(registry);
+      add_conv_delta_rule_norm_cluster(registry);
       add_fused_experts_wgmma(registry);
       add_linear_wgmma_streaming(registry);
       add_linear_wgmma(registry);

@@ -82,7 +82,6 @@ constexpr Model kQwen35{"Qwen3.5-27B", 5120, 17408, 24, 4, 256, 248320, 0, "silu
 constexpr Model kGemma3{"Gemma-3-27B", 5376, 21504, 32, 16, 128, 262144, 0, "gelu_tanh", true};
 constexpr Model kGemma4Moe{"Gemma-4-26B-A4B", 2816, 704, 16, 8, 256, 262144, 128, "gelu_tanh"};
 constexpr Model kSmolLm2{"SmolLM2-135M", 576, 1536, 9, 3, 64, 49152};
-constexpr Model kQwen35{"Qwen3.5-27B", 5120, 17408, 24, 4, 256, 248320};
 constexpr Model kGemma4Full{"Gemma-4-26B-A4B's full layers", 2816, 2112, 16, 2, 512, 262144};
 
 /// Chooses and launches the kernels of a model's calls, on tensors that have no memory.
@@ -293,8 +292,8 @@ TEST(Card, GivesExpertsTheirKernels) {
 TEST(Card, GivesLinearAttentionItsKernels) {
   const std::string fused = "conv_delta_rule_norm_kernel";
   expect_pins({kQwen35}, &Step::linear_attention,
-              {{{1, 16}, false, fused, fused},
-               {{1, 16}, true, fused, fused},
+              {{{1, 16}, false, fused + "<Cluster>", fused},
+               {{1, 16}, true, fused + "<Cluster>", fused},
                {{64, 4096}, false, "gated_delta_rule_mma_kernel", "gated_delta_rule_mma_kernel"},
                {{64, 4096}, true, "gated_delta_rule_kernel", "gated_delta_rule_kernel"}});
 }
