@@ -16,6 +16,12 @@ struct LoraSetup {
     return text("{} tokens, {} adapters of rank up to {}, slices {}", tokens, adapters, max_rank, widths);
   }
 
+  /// As in a model, where kernels may read it early.
+  Tensor settled(Tensor tensor) const {
+    tensor.immutable = tokens > 7;
+    return tensor;
+  }
+
   /// Runs of 1, 2, 3 and so on tokens, which go through the adapters and none.
   Tensor mapping(Operands& o) const {
     std::vector<double> values;
@@ -23,7 +29,9 @@ struct LoraSetup {
       values.insert(values.end(), run, static_cast<double>(run % (adapters + 1) - 1));
     }
     values.resize(tokens);
-    return o.list(DType::kInt32, values);
+    // In a batch of a round size, an adapter's tokens lie apart instead.
+    for (int64_t i = 0; i < tokens && tokens % 16 == 0; ++i) values[i] = static_cast<double>(i * i % 7 % adapters);
+    return settled(o.list(DType::kInt32, values));
   }
 
   int64_t rank(int64_t adapter, int64_t slice) const {
@@ -33,7 +41,7 @@ struct LoraSetup {
   Tensor ranks(Operands& o) const {
     const Tensor table = o.blank(DType::kInt32, {adapters, slices()});
     for (int64_t i = 0; i < table.numel(); ++i) set_int(table, i, rank(i / slices(), i % slices()));
-    return table;
+    return settled(table);
   }
 };
 
@@ -46,8 +54,8 @@ ops::LoraShrink lora_shrink_call(Operands& o, const LoraSetup& s) {
       o.filled(weights.select(0, adapter).select(0, slice).narrow(0, 0, s.rank(adapter, slice)));
     }
   }
-  return {inputs,       weights,    o.blank(DType::kFloat32, {s.slices(), s.tokens, s.max_rank}),
-          s.mapping(o), s.ranks(o), o.filled(o.blank(DType::kFloat32, {s.adapters, s.slices()}))};
+  return {inputs,       s.settled(weights), o.blank(DType::kFloat32, {s.slices(), s.tokens, s.max_rank}),
+          s.mapping(o), s.ranks(o),         o.filled(o.blank(DType::kFloat32, {s.adapters, s.slices()}))};
 }
 
 ops::LoraExpand lora_expand_call(Operands& o, const LoraSetup& s) {
@@ -62,11 +70,11 @@ ops::LoraExpand lora_expand_call(Operands& o, const LoraSetup& s) {
     }
   }
   return {o.filled(o.blank(DType::kFloat32, {s.slices(), s.tokens, s.max_rank})),
-          weights,
+          s.settled(weights),
           o.normal({s.tokens, columns}),
           s.mapping(o),
           s.ranks(o),
-          o.list(DType::kInt32, starts)};
+          s.settled(o.list(DType::kInt32, starts))};
 }
 
 }  // namespace
@@ -75,7 +83,7 @@ std::vector<Case> lora_cases() {
   std::vector<Case> cases;
   for (const LoraSetup& s : {LoraSetup{0, 1, 8, {16}},
                              {1, 1, 1, {1}},
-                             {3, 2, 3, {1104, 8}},
+                             {3, 2, 3, {8304, 8}},
                              {7, 3, 5, {37, 0, 3, 70}},
                              {21, 4, 37, {24, 5, 3}},
                              {32, 8, 16, {2312, 136, 136}},

@@ -110,7 +110,8 @@ StepInputs::Tensors StepInputs::carve(const StepShape& shape) const {
               exchange_.carve(bytes, DType::kInt32, {shape.tokens})};
     states.cu_seqlens.immutable = states.slots.immutable = states.slot_mapping.immutable = true;
   }
-  const Tensor token_slots = shape.has_adapters ? exchange_.carve(bytes, DType::kInt32, {shape.tokens}) : Tensor();
+  Tensor token_slots = shape.has_adapters ? exchange_.carve(bytes, DType::kInt32, {shape.tokens}) : Tensor();
+  token_slots.immutable = true;
   if (!feeds_mtp_) return {source_rows, batch, states, token_slots, {}, {}, bytes};
   const Tensor next_tokens = exchange_.carve(bytes, DType::kInt64, {shape.tokens + head_rows(shape)});
   const Tensor next_places = exchange_.carve(bytes, DType::kInt32, {shape.tokens});

@@ -2,27 +2,29 @@
 #include "ops/lora_shrink.h"
 #include "providers/cuda/kernel.cuh"
 
-// LoRA's two products. With few tokens each has blocks of its own, since latency is the limit. With many, a block
-// takes a tile of neighbouring tokens, and those of one adapter share each load of its weights. A sum's order depends
-// on neither the tile nor the tensors' alignment.
+// LoRA's two products. A block takes a group of tokens with one adapter, which share each load of its weights. With
+// many tokens, a group is a run of neighbours. With few, it is gathered from the whole batch, and latency is the limit,
+// so under PDL a block loads its first weights before it waits. A sum's order depends on neither the group nor the
+// tensors' alignment.
 namespace tenon::cuda {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kWarps = kThreads / kWarpSize;
-constexpr int64_t kMostUntiledTokens = 128;
+constexpr int kShrinkThreads = 256;
+constexpr int kExpandThreads = 128;
+constexpr int kMostGatheredTokens = 128;  // A thread looks at each.
 /// The ranks that a grid covers at once. Its blocks loop over any more, so a large R starts no idle blocks.
 constexpr int kRanksInGrid = 16;
 
 /// Each token's adapter, and that adapter's ranks. An index or a rank that is out of range counts as none.
 struct Adapters {
-  Adapters(const Tensor& token_lora_mapping, const Tensor& lora_ranks, int64_t most)
+  Adapters(const Tensor& token_lora_mapping, const Tensor& lora_ranks, int64_t most, bool has_immutable_weights)
       : of_tokens(token_lora_mapping.data<int32_t>()),
         ranks(lora_ranks.data<int32_t>()),
         rank_stride(lora_ranks.strides[0]),
         tokens(token_lora_mapping.shape[0]),
         count(lora_ranks.shape[0]),
-        max_rank(static_cast<int>(most)) {}
+        max_rank(static_cast<int>(most)),
+        are_immutable(has_immutable_weights && token_lora_mapping.immutable && lora_ranks.immutable) {}
 
   __device__ int of(int64_t token) const {
     const int adapter = token < tokens ? of_tokens[token] : -1;
@@ -34,19 +36,73 @@ struct Adapters {
     return found >= 0 && found <= max_rank ? found : 0;
   }
 
-  /// How many tokens from `first` on, and before `end`, have the adapter of the first.
-  __device__ int run_length(int64_t first, int64_t end) const {
-    int length = 1;
-    while (first + length < end && of(first + length) == of(first)) ++length;
-    return length;
-  }
-
   const int32_t* of_tokens;
   const int32_t* ranks;
   int64_t rank_stride;
   int64_t tokens;
   int64_t count;
   int max_rank;
+  bool are_immutable;
+};
+
+template <int kTokens>
+struct Group {
+  int adapter;
+  int count = 1;
+  int64_t tokens[kTokens];  ///< The last is repeated to the end.
+};
+
+/// The block of an adapter's first token takes its next ones too, and so on. Other blocks get nothing.
+template <int kTokens, class Visit>
+__device__ void visit_gathered_group(const Adapters& adapters, const Visit& visit) {
+  if (!adapters.are_immutable) await_earlier_kernels();
+  const auto own = static_cast<int>(threadIdx.x);
+  const auto first = static_cast<int>(blockIdx.x);
+  Group<kTokens> group{adapters.of(first), 1, {first}};
+  const bool matches = own < adapters.tokens && adapters.of(own) == group.adapter;
+  if (__syncthreads_count(matches && own < first ? 1 : 0) % kTokens != 0) return;
+#pragma unroll
+  for (int t = 1; t < kTokens; ++t) {
+    const int next = -block_reduce(matches && own > group.tokens[t - 1] ? -own : -kMostGatheredTokens, Max());
+    group.count += next < kMostGatheredTokens ? 1 : 0;
+    group.tokens[t] = next < kMostGatheredTokens ? next : group.tokens[t - 1];
+  }
+  visit(group);
+  await_earlier_kernels();  // The group may have had nothing to do.
+}
+
+/// A block takes the runs among kTokens neighbours.
+template <int kTokens, class Visit>
+__device__ void visit_runs(const Adapters& adapters, const Visit& visit) {
+  await_earlier_kernels();
+  const int64_t end = min((int64_t{blockIdx.x} + 1) * kTokens, adapters.tokens);
+  for (int64_t first = int64_t{blockIdx.x} * kTokens; first < end;) {
+    Group<kTokens> group{adapters.of(first)};
+    while (first + group.count < end && adapters.of(first + group.count) == group.adapter) ++group.count;
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) group.tokens[t] = first + min(t, group.count - 1);
+    visit(group);
+    first += group.count;
+  }
+}
+
+/// How a kernel groups tokens, and how many loads of weights a thread keeps in flight.
+template <bool kGathersTokens, int kGroupTokens, int kLoadsInFlight>
+struct Grouping {
+  static constexpr bool kGathers = kGathersTokens;
+  static constexpr int kTokens = kGroupTokens;
+  static constexpr int kLoads = kLoadsInFlight;
+
+  static int64_t blocks(int64_t tokens) { return kGathers ? tokens : ceil_div(tokens, kTokens); }
+
+  template <class Visit>
+  __device__ static void for_each_group(const Adapters& adapters, const Visit& visit) {
+    if constexpr (kGathers) {
+      visit_gathered_group<kTokens>(adapters, visit);
+    } else {
+      visit_runs<kTokens>(adapters, visit);
+    }
+  }
 };
 
 /// A tensor of up to four axes whose last stride is 1.
@@ -63,17 +119,34 @@ struct Strided {
   int64_t strides[3] = {};
 };
 
+/// A pack that waits to be used. As 16-bit elements, the compiler would give it twice the registers.
+template <class P>
+struct Waiting {
+  using Words = std::conditional_t<sizeof(P) == sizeof(uint4), uint4, P>;
+
+  __device__ static Waiting load(const void* source) { return {*static_cast<const Words*>(source)}; }
+  __device__ P get() const {
+    P pack;
+    memcpy(&pack, &words, sizeof pack);
+    return pack;
+  }
+
+  Words words = {};
+};
+
 /// The same values whether or not one instruction can load them. Zeros follow the first `count`.
 template <bool kIsWide, class T>
-__device__ WidePack<T> load_pack(const T* source, int64_t count) {
+__device__ Waiting<WidePack<T>> load_pack(const T* source, int64_t count) {
+  Waiting<WidePack<T>> result;
   if constexpr (kIsWide) {
-    return WidePack<T>::load(source);
+    if (count > 0) result = result.load(source);
   } else {
     WidePack<T> pack;
 #pragma unroll
     for (int i = 0; i < WidePack<T>::kSize; ++i) pack.values[i] = i < count ? source[i] : static_cast<T>(0.0F);
-    return pack;
+    memcpy(&result.words, &pack, sizeof pack);
   }
+  return result;
 }
 
 template <class T>
@@ -86,67 +159,77 @@ struct Shrinking {
   int64_t depth;
 };
 
-/// The whole block computes up to kRanks ranks for `tokens` tokens of one adapter. Its threads split K.
-template <class T, bool kIsWide, int kTokens, int kRanks>
-__device__ void shrink_tile(const Shrinking<T>& p, int64_t token, int tokens, int adapter, int slice, int first_rank,
+/// The whole block computes up to kRanks ranks for a group. Its threads split K.
+template <class T, bool kIsWide, class G, int kRanks>
+__device__ void shrink_tile(const Shrinking<T>& p, const Group<G::kTokens>& group, int slice, int first_rank,
                             int ranks) {
   constexpr int kPack = WidePack<T>::kSize;
-  __shared__ float of_warp[kWarps][kTokens * kRanks];
-  float sums[kTokens][kRanks] = {};
-  [[maybe_unused]] constexpr int kLoadsInFlight = kTokens == 1 ? 4 : 1;
-#pragma unroll kLoadsInFlight
-  for (int64_t k = int64_t{threadIdx.x} * kPack; k < p.depth; k += int64_t{kThreads} * kPack) {
-    WidePack<T> weights[kRanks];
+  constexpr int kStride = kShrinkThreads * kPack;
+  __shared__ float of_warp[kShrinkThreads / kWarpSize][G::kTokens * kRanks];
+  float sums[G::kTokens][kRanks] = {};
+  for (int64_t round = 0; round < p.depth; round += G::kLoads * kStride) {
+    const auto k_of = [&](int load) { return round + load * kStride + threadIdx.x * kPack; };
+    const auto pack_of = [&](const T* row, int load) {
+      return load_pack<kIsWide>(row + k_of(load), p.depth - k_of(load));
+    };
+    Waiting<WidePack<T>> weights[G::kLoads][kRanks];
 #pragma unroll
-    for (int r = 0; r < kRanks; ++r) {
-      weights[r] = load_pack<kIsWide>(p.weights.row(adapter, slice, first_rank + min(r, ranks - 1)) + k, p.depth - k);
+    for (int i = 0; i < G::kLoads * kRanks; ++i) {
+      const T* row = p.weights.row(group.adapter, slice, first_rank + min(i % kRanks, ranks - 1));
+      weights[i / kRanks][i % kRanks] = pack_of(row, i / kRanks);
+    }
+    if (G::kGathers && round == 0) await_earlier_kernels();
+    Waiting<WidePack<T>> inputs[G::kLoads][G::kTokens];
+#pragma unroll
+    for (int i = 0; i < G::kLoads * G::kTokens; ++i) {
+      inputs[i / G::kTokens][i % G::kTokens] = pack_of(p.inputs.row(group.tokens[i % G::kTokens]), i / G::kTokens);
     }
 #pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      if (t > 0 && t >= tokens) continue;
-      const WidePack<T> values = load_pack<kIsWide>(p.inputs.row(token + t) + k, p.depth - k);
+    for (int i = 0; i < G::kLoads * G::kTokens; ++i) {
+      const int load = i / G::kTokens;
+      const int t = i % G::kTokens;
+      if (k_of(load) >= p.depth || t >= group.count) continue;
 #pragma unroll
-      for (int i = 0; i < kRanks * kPack; ++i) {
-        sums[t][i / kPack] = fmaf(values[i % kPack], weights[i / kPack][i % kPack], sums[t][i / kPack]);
+      for (int j = 0; j < kRanks * kPack; ++j) {
+        sums[t][j / kPack] =
+            fmaf(inputs[load][t].get()[j % kPack], weights[load][j / kPack].get()[j % kPack], sums[t][j / kPack]);
       }
     }
   }
+  if (G::kGathers && p.depth == 0) await_earlier_kernels();
   __syncthreads();  // The tile before may still be reading.
+  int64_t token = 0;
+  const int t = static_cast<int>(threadIdx.x) / kRanks;
 #pragma unroll
-  for (int i = 0; i < kTokens * kRanks; ++i) {
-    if (i / kRanks >= tokens) continue;
+  for (int i = 0; i < G::kTokens * kRanks; ++i) {
     const float sum = warp_reduce(sums[i / kRanks][i % kRanks], Sum());
     if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize][i] = sum;
+    if (i / kRanks == t) token = group.tokens[i / kRanks];
   }
   __syncthreads();
-  const int t = static_cast<int>(threadIdx.x) / kRanks;
   const int r = static_cast<int>(threadIdx.x) % kRanks;
-  if (t >= tokens || r >= ranks) return;
+  if (t >= group.count || r >= ranks) return;
   float sum = of_warp[0][threadIdx.x];
-  for (int warp = 1; warp < kWarps; ++warp) sum += of_warp[warp][threadIdx.x];
-  p.out.row(slice, token + t)[first_rank + r] = p.scaling.row(adapter)[slice] * sum;
+  for (int warp = 1; warp < kShrinkThreads / kWarpSize; ++warp) sum += of_warp[warp][threadIdx.x];
+  p.out.row(slice, token)[first_rank + r] = p.scaling.row(group.adapter)[slice] * sum;
 }
 
-/// The grid is tiles of tokens, by groups of ranks, by slices.
-template <class T, bool kIsWide, int kTokens, int kRanks>
-__global__ void lora_shrink_kernel(Shrinking<T> p) {
-  await_earlier_kernels();
+/// The grid is groups of tokens, by groups of ranks, by slices.
+template <class T, bool kIsWide, class G, int kRanks>
+__global__ void __launch_bounds__(kShrinkThreads) lora_shrink_kernel(Shrinking<T> p) {
   const int slice = static_cast<int>(blockIdx.z);
-  const int64_t end = min((int64_t{blockIdx.x} + 1) * kTokens, p.adapters.tokens);
-  for (int64_t token = int64_t{blockIdx.x} * kTokens; token < end;) {
-    const int tokens = kTokens == 1 ? 1 : p.adapters.run_length(token, end);
-    const int adapter = p.adapters.of(token);
-    const int rank = p.adapters.rank(adapter, slice);
+  G::for_each_group(p.adapters, [&](const Group<G::kTokens>& group) {
+    const int rank = p.adapters.rank(group.adapter, slice);
     for (int r = static_cast<int>(blockIdx.y) * kRanks; r < rank; r += static_cast<int>(gridDim.y) * kRanks) {
-      shrink_tile<T, kIsWide, kTokens, kRanks>(p, token, tokens, adapter, slice, r, min(kRanks, rank - r));
+      shrink_tile<T, kIsWide, G, kRanks>(p, group, slice, r, min(kRanks, rank - r));
     }
-    for (int t = 0; t < tokens && blockIdx.y == 0; ++t) {
-      for (int r = rank + static_cast<int>(threadIdx.x); r < p.adapters.max_rank; r += kThreads) {
-        p.out.row(slice, token + t)[r] = 0;
-      }
+    if (blockIdx.y > 0 || rank == p.adapters.max_rank) return;
+    await_earlier_kernels();
+    for (int r = rank + static_cast<int>(threadIdx.x); r < p.adapters.max_rank; r += kShrinkThreads) {
+#pragma unroll
+      for (const int64_t token : group.tokens) p.out.row(slice, token)[r] = 0;
     }
-    token += tokens;
-  }
+  });
 }
 
 struct LoraShrink : Kernel<ops::LoraShrink> {
@@ -156,23 +239,24 @@ struct LoraShrink : Kernel<ops::LoraShrink> {
     return args.slices() <= kMaxGridHeight ? Refusal() : "takes at most 65535 slices";
   }
 
-  template <class T, int kTokens, int kRanks>
+  template <class T, class G, int kRanks>
   static void start(const Op& args, const Launch& launch) {
-    const dim3 blocks(ceil_div(args.tokens(), kTokens),
-                      ceil_div(std::min<int64_t>(args.max_rank(), kRanksInGrid), kRanks), args.slices());
+    const dim3 blocks(G::blocks(args.tokens()), ceil_div(std::min<int64_t>(args.max_rank(), kRanksInGrid), kRanks),
+                      args.slices());
+    const Adapters adapters(args.token_lora_mapping, args.lora_ranks, args.max_rank(), args.lora_a_weights.immutable);
     launch_kernel(
-        have_wide_rows(args.inputs, args.lora_a_weights) ? lora_shrink_kernel<T, true, kTokens, kRanks>
-                                                         : lora_shrink_kernel<T, false, kTokens, kRanks>,
-        {blocks, kThreads}, launch,
+        have_wide_rows(args.inputs, args.lora_a_weights) ? lora_shrink_kernel<T, true, G, kRanks>
+                                                         : lora_shrink_kernel<T, false, G, kRanks>,
+        {blocks, kShrinkThreads}, launch,
         Shrinking<T>{Strided<T>(args.inputs), Strided<T>(args.lora_a_weights), Strided<float>(args.output_tensor),
-                     Strided<float>(args.scaling), Adapters(args.token_lora_mapping, args.lora_ranks, args.max_rank()),
-                     args.inputs.shape[1]});
+                     Strided<float>(args.scaling), adapters, args.inputs.shape[1]});
   }
 
   static void run(const Op& args, const Launch& launch) {
     visit_float_type(args.inputs.dtype, [&](auto element) {
       using T = decltype(element);
-      args.tokens() <= kMostUntiledTokens ? start<T, 1, 2>(args, launch) : start<T, 8, 4>(args, launch);
+      args.tokens() <= kMostGatheredTokens ? start<T, Grouping<true, 4, 4>, 2>(args, launch)
+                                           : start<T, Grouping<false, 8, 1>, 4>(args, launch);
     });
   }
 };
@@ -188,81 +272,86 @@ struct Expanding {
   int64_t columns;
 };
 
-/// One thread adds the delta to a pack of columns, for `tokens` tokens of one adapter.
-template <class Columns, int kTokens, class T>
-__device__ void expand_tile(const Expanding<T>& p, int64_t token, int tokens, int adapter, int slice, int64_t column) {
-  const int rank = p.adapters.rank(adapter, slice);
+/// One thread adds the delta to a pack of columns, for a group.
+template <class Columns, int kLoads, int kTokens, class T>
+__device__ void expand_tile(const Expanding<T>& p, const Group<kTokens>& group, int slice, int64_t column) {
+  const int rank = p.adapters.rank(group.adapter, slice);
   if (rank == 0) return;
+  Waiting<Columns> values[kTokens];
   float sums[kTokens][Columns::kSize] = {};
-  [[maybe_unused]] constexpr int kLoadsInFlight = kTokens == 1 ? 8 : 2;
-#pragma unroll kLoadsInFlight
-  for (int r = 0; r < rank; ++r) {
-    const Columns weights = Columns::load(p.weights.row(adapter, r) + column);
+  for (int first = 0; first < rank; first += kLoads) {
+    Waiting<Columns> weights[kLoads];
 #pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      const float factor = p.inputs.row(slice, token + min(t, tokens - 1))[r];
+    for (int r = 0; r < kLoads; ++r) {
+      if (first + r < rank) weights[r] = Waiting<Columns>::load(p.weights.row(group.adapter, first + r) + column);
+    }
+    if (first == 0) {
+      await_earlier_kernels();
 #pragma unroll
-      for (int i = 0; i < Columns::kSize; ++i) sums[t][i] = fmaf(factor, weights[i], sums[t][i]);
+      for (int t = 0; t < kTokens; ++t) values[t] = Waiting<Columns>::load(p.out.row(group.tokens[t]) + column);
+    }
+#pragma unroll
+    for (int r = 0; r < kLoads; ++r) {
+#pragma unroll
+      for (int t = 0; t < kTokens; ++t) {
+        const float factor = first + r < rank ? p.inputs.row(slice, group.tokens[t])[first + r] : 0;
+#pragma unroll
+        for (int i = 0; i < Columns::kSize; ++i) sums[t][i] = fmaf(factor, weights[r].get()[i], sums[t][i]);
+      }
     }
   }
 #pragma unroll
   for (int t = 0; t < kTokens; ++t) {
-    if (t >= tokens) continue;
-    T* const place = p.out.row(token + t) + column;
-    Columns values = Columns::load(place);
+    if (t >= group.count) continue;
+    Columns results = values[t].get();
 #pragma unroll
-    for (int i = 0; i < Columns::kSize; ++i) values.set(i, values[i] + sums[t][i]);
-    values.store(place);
+    for (int i = 0; i < Columns::kSize; ++i) results.set(i, results[i] + sums[t][i]);
+    results.store(p.out.row(group.tokens[t]) + column);
   }
 }
 
-/// The grid is tiles of tokens by packs of columns. A pack that two slices share is done one column at a time.
-template <class Columns, int kTokens>
-__global__ void lora_expand_kernel(Expanding<typename Columns::Element> p) {
+/// The grid is groups of tokens by packs of columns. A pack that two slices share is done one column at a time.
+template <class Columns, class G>
+__global__ void __launch_bounds__(kExpandThreads) lora_expand_kernel(Expanding<typename Columns::Element> p) {
   using Column = Pack<typename Columns::Element, 1>;
-  await_earlier_kernels();
-  const int64_t column = (int64_t{blockIdx.y} * kThreads + threadIdx.x) * Columns::kSize;
-  if (column >= p.columns) return;
-  const int64_t end = min((int64_t{blockIdx.x} + 1) * kTokens, p.adapters.tokens);
-  for (int64_t token = int64_t{blockIdx.x} * kTokens; token < end;) {
-    const int tokens = kTokens == 1 ? 1 : p.adapters.run_length(token, end);
-    const int adapter = p.adapters.of(token);
-    for (int slice = 0; slice < p.slices; ++slice) {
+  const int64_t column = (int64_t{blockIdx.y} * kExpandThreads + threadIdx.x) * Columns::kSize;
+  G::for_each_group(p.adapters, [&](const Group<G::kTokens>& group) {
+    for (int slice = 0; slice < p.slices && column < p.columns; ++slice) {
       const int64_t first = max(column, int64_t{p.slice_starts[slice]});
       const int64_t last = min(column + Columns::kSize, int64_t{p.slice_starts[slice + 1]});
       if (last - first == Columns::kSize) {
-        expand_tile<Columns, kTokens>(p, token, tokens, adapter, slice, column);
+        expand_tile<Columns, G::kLoads>(p, group, slice, column);
       } else if constexpr (Columns::kSize > 1) {
-        for (int64_t one = first; one < last; ++one)
-          expand_tile<Column, kTokens>(p, token, tokens, adapter, slice, one);
+        for (int64_t one = first; one < last; ++one) expand_tile<Column, 1>(p, group, slice, one);
       }
     }
-    token += tokens;
-  }
+  });
 }
 
 struct LoraExpand : Kernel<ops::LoraExpand> {
   static constexpr std::string_view kName = "lora_expand_kernel";
 
   static Refusal supports(const Op& args) {
-    return args.columns() <= kMaxGridHeight * kThreads ? Refusal() : "takes at most 8388480 columns";
+    return args.columns() <= kMaxGridHeight * kExpandThreads ? Refusal() : "takes at most 8388480 columns";
   }
 
-  template <class Columns, int kTokens>
+  template <class Columns, class G>
   static void start(const Op& args, const Launch& launch) {
     using T = typename Columns::Element;
-    const dim3 blocks(ceil_div(args.tokens(), kTokens), ceil_div(args.columns(), kThreads * Columns::kSize));
+    const dim3 blocks(G::blocks(args.tokens()), ceil_div(args.columns(), kExpandThreads * Columns::kSize));
+    const Adapters adapters(args.token_lora_mapping, args.lora_ranks, args.max_rank(),
+                            args.lora_b_weights.immutable && args.slice_starts.immutable);
     launch_kernel(
-        lora_expand_kernel<Columns, kTokens>, {blocks, kThreads}, launch,
+        lora_expand_kernel<Columns, G>, {blocks, kExpandThreads}, launch,
         Expanding<T>{Strided<float>(args.inputs), Strided<T>(args.lora_b_weights), Strided<T>(args.output_tensor),
-                     Adapters(args.token_lora_mapping, args.lora_ranks, args.max_rank()),
-                     args.slice_starts.data<int32_t>(), static_cast<int>(args.slices()), args.columns()});
+                     adapters, args.slice_starts.data<int32_t>(), static_cast<int>(args.slices()), args.columns()});
   }
 
   static void run(const Op& args, const Launch& launch) {
     visit_pack(args.output_tensor.dtype, have_wide_rows(args.lora_b_weights, args.output_tensor), [&](auto pack) {
       using Columns = decltype(pack);
-      args.tokens() <= kMostUntiledTokens ? start<Columns, 1>(args, launch) : start<Columns, 4>(args, launch);
+      args.tokens() <= kMostGatheredTokens ? start<Columns, Grouping<true, 4, 16>>(args, launch)
+                                           : start<Columns, Grouping<false, 4, 4>>(args, launch);
     });
   }
 };
