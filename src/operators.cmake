@@ -12,6 +12,8 @@ set(experts_extras
 set(ggml CPU ggml.cpp fused_experts.cpp GPU ggml.cu fused_experts.cu EXTRA experts_sort.cu)
 set(linear_extras
   nvidia/linear_mma.cu nvidia/linear_mma_tiled.cu nvidia/linear_wgmma.cu nvidia/linear_wgmma_streaming.cu)
+set(quantized_extras experts_sort.cu nvidia/quantized_mma.cu nvidia/quantized_staging.cu nvidia/quantized_wgmma.cu)
+set(quantized_linear CPU quantized_linear.cpp GPU quantized_linear.cu fused_experts.cu EXTRA ${quantized_extras})
 # A file that is left out gets an empty add_<stem> instead, and whichever others it names here.
 set_source_files_properties(providers/cuda/nvidia/linear_wgmma_streaming.cu PROPERTIES
   TENON_OTHER_ENTRIES add_linear_wgmma_invariant)
@@ -54,7 +56,7 @@ tenon_operator(mul Mul mul.h CPU pointwise.cpp GPU pointwise.cu)
 tenon_operator(per_token_group_quant_fp8 PerTokenGroupQuantFp8 per_token_group_quant_fp8.h
   CPU quantize_fp8.cpp GPU quantize_fp8.cu)
 tenon_operator(quantized_experts QuantizedExperts quantized_experts.h
-  CPU fused_experts.cpp GPU quantized_experts.cu quantize_fp8.cu fused_experts.cu EXTRA experts_sort.cu)
+  CPU fused_experts.cpp GPU quantized_experts.cu quantize_fp8.cu fused_experts.cu EXTRA ${quantized_extras})
 tenon_operator(reshape_and_cache_flash ReshapeAndCacheFlash reshape_and_cache_flash.h
   CPU gather.cpp quantize_fp8.cpp GPU gather.cu quantize_fp8.cu)
 tenon_operator(rms_norm RmsNorm rms_norm.h CPU elementwise.cpp GPU norm.cu norm_chains.cu)
@@ -62,7 +64,7 @@ tenon_operator(rmsnorm_fn GatedRmsNorm rmsnorm_fn.h CPU linear_attention.cpp GPU
 tenon_operator(rotary_embedding RotaryEmbedding rotary_embedding.h CPU elementwise.cpp GPU elementwise.cu rope_cache.cu)
 tenon_operator(sample_tokens SampleTokens sample_tokens.h CPU sample_tokens.cpp GPU sample_tokens.cu)
 tenon_operator(scaled_fp8_quant ScaledFp8Quant scaled_fp8_quant.h CPU quantize_fp8.cpp GPU quantize_fp8.cu)
-tenon_operator(scaled_linear ScaledLinear scaled_linear.h CPU quantized_linear.cpp GPU quantized_linear.cu)
+tenon_operator(scaled_linear ScaledLinear scaled_linear.h ${quantized_linear})
 tenon_operator(sigmoid Sigmoid sigmoid.h CPU pointwise.cpp GPU pointwise.cu)
 tenon_operator(silu_and_mul SiluAndMul silu_and_mul.h CPU elementwise.cpp GPU elementwise.cu)
 tenon_operator(tanh Tanh tanh.h CPU pointwise.cpp GPU pointwise.cu)
@@ -70,4 +72,4 @@ tenon_operator(top_k_top_p_quantile TopKTopPQuantile top_k_top_p_quantile.h CPU 
 tenon_operator(top_k_top_p_sampling_from_logits TopKTopPSamplingFromLogits top_k_top_p_sampling_from_logits.h
   CPU top_k_top_p.cpp GPU top_k_top_p.cu)
 tenon_operator(topk_softmax TopkSoftmax topk_softmax.h CPU topk_softmax.cpp GPU topk_softmax.cu)
-tenon_operator(weight_only_linear WeightOnlyLinear weight_only_linear.h CPU quantized_linear.cpp GPU quantized_linear.cu)
+tenon_operator(weight_only_linear WeightOnlyLinear weight_only_linear.h ${quantized_linear})

@@ -36,6 +36,7 @@ const std::vector<PerRow>* per_row_tensors(std::string_view op) {
       {"per_token_group_quant_fp8", {{"out_q"}, {"x"}, {"out_s"}}},
       {"qk_norm_rope_cache", {{"query"}, {"key"}, {"value"}, {"positions"}, {"slot_mapping"}}},
       {"quantized_experts", experts},
+      {"quantized_projection", {{"out"}, {"input"}, {"residual"}}},
       {"rms_norm", in_and_out},
       {"rms_norm_pair", {{"first"}, {"input"}, {"second"}}},
       {"rmsnorm_fn", {{"out"}, {"x"}, {"z"}}},

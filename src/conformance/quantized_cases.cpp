@@ -1,9 +1,6 @@
 #include "conformance/operands.h"
-#include "ops/per_token_group_quant_fp8.h"
+#include "ops/fused/quantized_projection.h"
 #include "ops/quantized_experts.h"
-#include "ops/scaled_fp8_quant.h"
-#include "ops/scaled_linear.h"
-#include "ops/weight_only_linear.h"
 
 namespace tenon::conformance {
 namespace {
@@ -131,6 +128,14 @@ void add_weight_only(std::vector<Case>& cases) {
   for (const DType scale_type : {kFloat16, kFloat32}) {
     add_weight_only(cases, {kInt32, 256, 1, true, true, scale_type}, {scale_type == kFloat16 ? 1 : 9, 12, 768});
   }
+  // Each width of the tensor cores' tiles, and then split-K, of which the last span is short.
+  for (const int64_t rows : {7, 13, 30, 61, 131}) {
+    add_weight_only(cases, {.type = kInt32, .group_size = 128, .has_zeros = rows % 3 == 1}, {rows, 132, 640});
+    add_weight_only(cases, {.type = kUInt8, .group_size = 32, .has_zeros = true}, {rows, 12, 160});
+    add_weight_only(cases, {kFloat8E4M3}, {rows, 20, 144});
+    add_weight_only(cases, {kInt32}, {rows, 8, 3104});
+  }
+  add_weight_only(cases, {.type = kInt32, .group_size = 32, .has_zeros = true}, {5, 16, 2080});
   add_weight_only(cases, {kUInt8, 96, 5, true, true}, {2, 40, 192});
   add_weight_only(cases, {kFloat8E4M3, 32, 64}, {2, 128, 64});
 }
@@ -165,8 +170,52 @@ void add_scaled(std::vector<Case>& cases) {
     add(by_channel, {rows, 33, 131});
     add(by_block, {rows, 64, 256});
   }
+  for (const int64_t rows : {13, 30, 131}) add(by_channel, {rows, 132, 144});
+  for (const int64_t rows : {5, 70}) add({{kFloat8E4M3, 128, 64}, true, true}, {rows, rows == 5 ? 192 : 64, 2176});
+  add({{kFloat8E4M3, 64, 4}, true, false}, {3, 12, 192});
   add({{kFloat8E4M3, 64, 3}, true, false}, {2, 39, 128});
   for (const Dims& size : {Dims{0, 8, 8}, {3, 0, 8}, {3, 8, 0}}) add(by_channel, size);
+}
+
+/// `size` is the tokens, the outputs and the inputs. `steps` names what is fused with the product.
+void add_projection(std::vector<Case>& cases, Format format, const Dims& size, std::string_view steps) {
+  const auto has = [=](std::string_view step) { return steps.find(step) != std::string_view::npos; };
+  if (has("float8")) format.scale_type = kFloat32;
+  const auto make = [=](Operands& o) {
+    const bool gated = has("silu") || has("gelu");
+    const int64_t rows = size[1] * (gated ? 2 : 1);
+    const auto [values, scales, zeros, perm] = matrix(o, format, {rows, size[2]});
+    return ops::QuantizedProjection{.input = o.normal(size.without(1)),
+                                    .residual = has("norm") ? o.normal(size.without(1)) : Tensor(),
+                                    .norm_weight = has("norm") ? o.normal({size[2]}, 0.5) : Tensor(),
+                                    .epsilon = 1e-5,
+                                    .gemma_norm = has("gemma"),
+                                    .use_fp8_w8a8 = has("float8"),
+                                    .per_act_token_quant = has("by token"),
+                                    .input_scale = has("fixed") ? o.list(kFloat32, {0.01}) : Tensor(),
+                                    .weight = values,
+                                    .scales = scales,
+                                    .zeros = zeros,
+                                    .perm = perm,
+                                    .bias = has("bias") ? o.normal({rows}) : Tensor(),
+                                    .gated = gated,
+                                    .activation = has("gelu") ? "gelu_tanh" : "silu",
+                                    .out = o.blank(size.without(2))};
+  };
+  cases.push_back({text("M, N and K {}, {}, {}", size, format.name(), steps), make, kMixtureAllowance});
+}
+
+void add_projections(std::vector<Case>& cases) {
+  for (const int64_t rows : {1, 20, 130}) {
+    add_projection(cases, {.type = kInt32, .group_size = 128, .has_zeros = true}, {rows, 68, 256}, "norm, silu, bias");
+    add_projection(cases, {kFloat8E4M3, 128, 64}, {rows, 64, 256}, "float8 by group, silu");
+  }
+  add_projection(cases, {kInt32, 32}, {3, 8, 4128}, "gemma norm, gelu");
+  add_projection(cases, {kInt32, 128, 1, true, true}, {3, 8, 256}, "silu");
+  add_projection(cases, {kFloat8E4M3, 128, 64}, {2, 64, 384}, "norm, float8 by group");
+  add_projection(cases, {kFloat8E4M3}, {3, 12, 80}, "gemma norm, float8 by token, gelu");
+  add_projection(cases, {kFloat8E4M3}, {2, 8, 4112}, "float8 by token, bias");
+  add_projection(cases, {kFloat8E4M3, 0, 0}, {9, 8, 48}, "float8, fixed");
 }
 
 /// `size` is the tokens, their width, an expert's width, the experts, and how many a token chooses.
@@ -211,11 +260,16 @@ void add_mixtures(std::vector<Case>& cases) {
     add({kInt32, 0, 1, true, true}, {tokens, 40, 24, 4, 3}, "GELU, in place");
     add({kUInt8, 0, 4, true}, {tokens, 36, 20, 3, 2}, "SiLU");
   }
+  for (const int64_t tokens : {1, 5, 40, 150})
+    add({kInt32, 128, 1, true, tokens == 5}, {tokens, 128, 128, 3, 2}, "SiLU");
+  add({kInt32}, {2, 32, 32, 17, 2}, "GELU, in place");
   for (const Dims& size : {Dims{0, 8, 8, 2, 2}, {3, 8, 0, 2, 1}, {3, 0, 8, 2, 1}, {3, 8, 8, 2, 0}}) {
     add({kFloat8E4M3}, size, "float8 by token");
   }
   // These are small, since any activation that lies near a tie between two float8 may round either way.
   add({kFloat8E4M3, 32, 32}, {3, 64, 64, 2, 2}, "float8 by group");
+  add({kFloat8E4M3, 128, 128}, {1, 256, 128, 3, 2}, "float8 by group");
+  add({kFloat8E4M3}, {9, 32, 16, 2, 2}, "float8 by token");
   add({kFloat8E4M3}, {12, 35, 9, 2, 2}, "float8 by token");
   add({kFloat8E4M3, 0, 0}, {3, 40, 16, 3, 2}, "float8, fixed");
 }
@@ -227,6 +281,7 @@ std::vector<Case> quantized_cases() {
   add_quantizers(cases);
   add_weight_only(cases);
   add_scaled(cases);
+  add_projections(cases);
   add_mixtures(cases);
   return cases;
 }

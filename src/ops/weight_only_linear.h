@@ -14,8 +14,8 @@ struct WeightOnlyLinear {
       uint8 [N, K]: a byte less 128;
       float8_e4m3fn [N, K]: its value, which must not be NaN.
     b_scales [N / B, K / G], of any float dtype, has a scale for each B rows and G columns. G is K or a multiple of 32.
-    b_zeros (int8) has the same shape, and is only for integers. With perm (int32 [K]), column k of W multiplies column
-    perm[k] of a. Last strides are 1, but for the scales' and the zeros'.
+    b_zeros (int8) has the same shape. It is only for integers, and for nibbles is -8 to 8. With perm (int32 [K]),
+    column k of W multiplies column perm[k] of a. Last strides are 1, but for the scales' and the zeros'.
   )";
 
   Tensor a;

@@ -59,6 +59,7 @@ TEST(Sweep, ChecksTheInvarianceOfProductsNormsAndAttention) {
                                           "add_norm_linear",
                                           "scaled_linear",
                                           "weight_only_linear",
+                                          "quantized_projection",
                                           "ggml_mul_mat_a8",
                                           "fused_experts",
                                           "quantized_experts",

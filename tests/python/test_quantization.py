@@ -24,6 +24,7 @@ from quantized_checkpoints import (
     QuantizedInputs,
     quantize,
 )
+from real_widths import generate_at_batch, save_shape
 from support import (
     all_tokens,
     assert_right_in_float32,
@@ -69,14 +70,18 @@ def assert_right(model, device="cpu", **options):
 
 
 def assert_right_with_fp8_inputs(folder, judge_folder, inputs, device="cpu", dtype="float32", **options):
-    """The mean error against float32 is at most 1.1 times that of compressed-tensors."""
     results = generate(open_llm(folder, device, dtype=dtype, **options), random_prompts(*range(245, 253)), 8)
+    assert_errs_as_compressed_tensors(judge_folder, inputs, dtype, results)
+
+
+def assert_errs_as_compressed_tensors(judge_folder, inputs, dtype, results, judge_device="cpu"):
+    """The mean error against float32 is at most 1.1 times that of compressed-tensors."""
 
     def judged(judge):
         return torch.cat([judge_scores(judge, all_tokens(result)) for result in results])
 
-    truth = judged(open_judge(judge_folder))
-    judge = open_judge(judge_folder, dtype=dtype)
+    truth = judged(open_judge(judge_folder, judge_device))
+    judge = open_judge(judge_folder, judge_device, dtype)
     with QuantizedInputs(judge, inputs):
         theirs = (judged(judge) - truth).abs().mean()
     ours = (torch.cat([scores(result) for result in results]) - truth).abs().mean()
@@ -110,6 +115,30 @@ def test_half_types_err_no_more_than_transformers(quantized, scheme, dtype, devi
 def test_fp8_activations_err_no_more_than_compressed_tensors(quantized, scheme, dtype, device):
     model = quantized(scheme)
     assert_right_with_fp8_inputs(model.folder, model.judge, SCHEMES[scheme].inputs, device, dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "scheme", "dtype"),
+    [
+        ("llama-3.1-8b", "w4a16", "bfloat16"),
+        ("llama-3.1-8b", "qwen-fp8", "bfloat16"),
+        ("llama-3.1-8b", "fp8-channel", "bfloat16"),
+        ("qwen3-30b-a3b", "w4a16", "bfloat16"),
+        ("qwen3-30b-a3b", "w4a16-zeros", "float16"),
+        ("qwen3-30b-a3b", "qwen-fp8", "bfloat16"),
+    ],
+)
+def test_real_widths_on_cuda(tmp_path_factory, tmp_path, shape, scheme, dtype):
+    experts = {"num_experts": 32} if shape == "qwen3-30b-a3b" else {}
+    source = save_shape(tmp_path_factory, shape, num_hidden_layers=1, vocab_size=20_000, **experts)
+    open_judge(source).save_pretrained(tmp_path / "float32")
+    model = quantize(tmp_path / "float32", tmp_path, SCHEMES[scheme])
+    for batch in (1, 32, 128):
+        results = generate_at_batch(model.folder, dtype, batch, 20_000)
+        if inputs := SCHEMES[scheme].inputs:
+            assert_errs_as_compressed_tensors(model.judge, inputs, dtype, results, "cuda")
+        else:
+            assert_right_in_half(model.judge, "cuda", dtype, results)
 
 
 def held_rows(folder, **options):

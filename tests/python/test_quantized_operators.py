@@ -68,3 +68,46 @@ def test_quantized_experts_are_fused_experts_of_the_same_weights(rand, provider)
     x, weights, ids = rand(6, 256), torch.rand(6, 2) / 2, torch.randint(3, (6, 2)).int()
     out = ops.quantized_experts(x, w1, w2, weights, ids, w1_scale=w1_scale, w2_scale=w2_scale, provider=provider)
     assert_close(out, ops.fused_experts(x.float(), torch.stack(first), torch.stack(second), weights, ids))
+
+
+def wide_product(kind, outputs, inputs, dtype):
+    """A product with random weights, and those weights in float32."""
+    if kind == "float8 blocks":
+        weight, scales = torch.randn(outputs, inputs).to(FLOAT8), torch.rand(outputs // 128, inputs // 128) / 32
+
+        def by_group(x):
+            quantized, of_x = ops.per_token_group_quant_fp8(x, 128)
+            out = ops.cutlass_scaled_mm(quantized, weight.T, of_x, scales.T, dtype)
+            return out, quantized.float() * of_x.repeat_interleave(128, 1)
+
+        return by_group, weight.float() * scales.kron(torch.ones(128, 128))
+    if kind == "float8 channels":
+        weight, scales = torch.randn(outputs, inputs).to(FLOAT8), torch.rand(outputs, 1) / 64
+
+        def by_token(x):
+            quantized, of_x = ops.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
+            return ops.cutlass_scaled_mm(quantized, weight.T, of_x, scales.T, dtype), quantized.float() * of_x
+
+        return by_token, weight.float() * scales
+    group = 32 if kind == "groups of 32" else 128
+    packed = torch.randint(-(2**31), 2**31, (outputs, inputs // 8)).int()
+    scales = (torch.rand(outputs, inputs // group) / 128).half()
+    zeros = torch.randint(-8, 8, scales.shape).to(torch.int8)
+    nibbles = (packed[..., None] >> torch.arange(0, 32, 4) & 15).view(*scales.shape, group)
+    weight = (nibbles - 8 - zeros[..., None]) * scales[..., None].float()
+    return lambda x: (ops.weight_only_linear(x, packed, None, scales, zeros), x.float()), weight.flatten(1)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["groups of 128", "groups of 32", "float8 blocks", "float8 channels"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(4096, 4096), (1024, 14336), (18944, 1152)])
+def test_real_widths_are_right_and_the_same_in_any_batch(device, dtype, kind, outputs, inputs):
+    torch.manual_seed(0)
+    with torch.device(device):
+        multiply, weight = wide_product(kind, outputs, inputs, dtype)
+        x = torch.randn(2200, inputs).to(dtype)
+        out, rounded = multiply(x)
+        assert_close(out, rounded @ weight.T)
+        for rows in (1, 8, 9, 17, 33, 65, 129, 700):
+            assert_same_bits(multiply(x[-rows:])[0], out[-rows:])

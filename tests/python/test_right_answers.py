@@ -1,9 +1,9 @@
 """Tenon's numbers against Transformers'."""
 
 import pytest
-import torch
 import transformers
 
+from real_widths import generate_at_batch, save_shape
 from support import (
     ROOT,
     all_tokens,
@@ -15,7 +15,6 @@ from support import (
     open_judge,
     open_llm,
     random_prompts,
-    seeded_model,
 )
 
 QUESTIONS = ["How are you", "Explain why the sky is blue.", "Write a Python function that merges two sorted lists."]
@@ -70,18 +69,6 @@ def test_a_real_model_in_bfloat16_errs_no_more_than_transformers(real_model, dev
     assert_right_in_half(real_model, device, "bfloat16", generate(llm, prompts, 64))
 
 
-def save_shape(tmp_path_factory, shape, **changes):
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    folder = tmp_path_factory.mktemp(shape)
-    config = transformers.AutoConfig.from_pretrained(
-        ROOT / "benchmarks" / shape, bos_token_id=None, eos_token_id=None, **changes
-    )
-    with torch.device("cuda"):
-        seeded_model(config, deviation=0.02).bfloat16().save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory):
     return save_shape(tmp_path_factory, "qwen3-0.6b")
@@ -97,11 +84,7 @@ def test_the_qwen3_shape_gives_the_same_64_tokens_in_float32_on_cuda(full_size):
 
 
 def assert_right_at_batch(folder, dtype, batch, vocab_size):
-    """Each batch size has kernels of its own."""
-    llm = open_llm(folder, "cuda", dtype=dtype, skip_tokenizer_init=True, max_num_seqs=batch, max_model_len=512)
-    count = max(batch, 20)
-    prompts = random_prompts(*(20 + 6000 // count * i // count for i in range(count)), vocab_size=vocab_size)
-    assert_right_in_half(folder, "cuda", dtype, generate(llm, prompts, 2560 // count))
+    assert_right_in_half(folder, "cuda", dtype, generate_at_batch(folder, dtype, batch, vocab_size))
 
 
 @pytest.mark.parametrize(("dtype", "batch"), [(dtype, batch) for dtype in HALF_DTYPES for batch in (1, 8, 32, 128)])

@@ -94,6 +94,7 @@ Router router_of(const ops::FusedExperts& args, int tile_rows);
 /// The steps of one call, and its workspace.
 class ExpertSteps {
  public:
+  /// With tiles of one row, nothing is sorted, and the products must read the routing themselves.
   ExpertSteps(const ops::FusedExperts& args, int tile_rows);
 
   int64_t workspace_bytes() const { return results_offset_ + column_bytes_ * args_->w2.shape[1]; }

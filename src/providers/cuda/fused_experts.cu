@@ -8,6 +8,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kTileRows = 8;
+constexpr int kSumThreads = 128;
 
 /// A block sorts the choices of one expert, and writes its tiles. The last empties the tiles that are left over.
 __global__ void __launch_bounds__(kThreads) experts_route_kernel(Tile* tiles, int* sorted_choices, Router router) {
@@ -77,24 +78,33 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class P, class T = typename P::Element>
-__global__ void experts_sum_kernel(Rows<T> out, const T* results, Router router, int64_t tokens, int64_t size) {
+template <class P, class Id, class T = typename P::Element>
+__global__ void experts_sum_kernel(T* out, int64_t out_stride, const T* results, const Id* chosen, int64_t token_stride,
+                                   int64_t id_stride, Router router, int64_t tokens, int64_t size) {
   constexpr int kAtOnce = 8;
-  await_earlier_kernels();
   const int64_t place = thread_in_grid() * P::kSize;
-  if (place >= tokens * size) return;
   const int64_t token = place / size;
   const int64_t column = place - token * size;
+  const int64_t first = token * router.count;
+  await_earlier_kernels();
+  if (token >= tokens) return;
   float sums[P::kSize] = {};
-  const int64_t end = (token + 1) * router.count;
-  for (int64_t first = token * router.count; first < end; first += kAtOnce) {
+  for (int done = 0; done < router.count; done += kAtOnce) {
     // What no expert wrote is loaded too, so that no load waits for another.
     P terms[kAtOnce];
-#pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) terms[j] = P::load(results + min(first + j, end - 1) * size + column);
+    Id ids[kAtOnce];
 #pragma unroll
     for (int j = 0; j < kAtOnce; ++j) {
-      if (first + j >= end || router.expert_of(first + j) == router.experts) continue;
+      const int k = min(done + j, router.count - 1);
+      terms[j] = P::load(results + (first + k) * size + column);
+      ids[j] = chosen[token * token_stride + k * id_stride];
+    }
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) {
+      const int64_t id = router.map_size < 0                       ? ids[j]
+                         : ids[j] >= 0 && ids[j] < router.map_size ? router.map[ids[j]]
+                                                                   : -1;
+      if (done + j >= router.count || id < 0 || id >= router.experts) continue;
 #pragma unroll
       for (int i = 0; i < P::kSize; ++i) sums[i] += terms[j][i];
     }
@@ -102,7 +112,7 @@ __global__ void experts_sum_kernel(Rows<T> out, const T* results, Router router,
   P total;
 #pragma unroll
   for (int i = 0; i < P::kSize; ++i) total.set(i, sums[i]);
-  total.store(out[token] + column);
+  total.store(out + token * out_stride + column);
 }
 
 struct GroupedExperts : Kernel<ops::FusedExperts> {
@@ -145,6 +155,7 @@ ExpertSteps::ExpertSteps(const ops::FusedExperts& args, int tile_rows)
       results_offset_(activations_offset_ + round_up(column_bytes_ * args.w2.shape[2], Buffer::kAlignment)) {}
 
 void ExpertSteps::route(const Launch& launch) const {
+  if (router_.tile_rows == 1) return;
   auto* tiles = reinterpret_cast<Tile*>(launch.workspace);
   auto* sorted_choices = reinterpret_cast<int*>(launch.workspace + choices_offset_);
   if (sorts_in_chunks(router_.choices, router_.experts)) {
@@ -160,8 +171,13 @@ void ExpertSteps::sum(const Launch& launch) const {
   visit_pack(out.dtype, have_wide_rows(out), [&](auto pack) {
     using P = decltype(pack);
     using T = typename P::Element;
-    launch_kernel(experts_sum_kernel<P>, Grid::covering(out.numel() / P::kSize), launch, Rows<T>(out),
-                  reinterpret_cast<const T*>(launch.workspace + results_offset_), router_, out.shape[0], out.shape[1]);
+    const Tensor& ids = args_->topk_ids;
+    const auto start = [&](auto id) {
+      launch_kernel(experts_sum_kernel<P, decltype(id)>, Grid::covering(out.numel() / P::kSize, kSumThreads), launch,
+                    out.data<T>(), out.strides[0], reinterpret_cast<const T*>(launch.workspace + results_offset_),
+                    ids.data<decltype(id)>(), ids.strides[0], ids.strides[1], router_, out.shape[0], out.shape[1]);
+    };
+    ids.dtype == DType::kInt64 ? start(int64_t()) : start(int32_t());
   });
 }
 

@@ -4,6 +4,8 @@
 namespace tenon::cuda {
 void add_conv_delta_rule_norm_cluster(Registry& registry);
 void add_gated_delta_rule_mma(Registry& registry);
+void add_quantized_mma(Registry& registry);
+void add_quantized_wgmma(Registry& registry);
 }  // namespace tenon::cuda
 
 void tenon_register(tenon::Registry& registry) {
@@ -20,7 +22,9 @@ void tenon_register(tenon::Registry& registry) {
       add_fused_experts_wgmma(registry);
       add_linear_wgmma_streaming(registry);
       add_linear_wgmma(registry);
+      add_quantized_wgmma(registry);
     }
+    add_quantized_mma(registry);
     add_blas_lt(registry);
     if (!traits().has_wgmma) add_linear_mma_tiled(registry);
     add_linear_mma(registry);

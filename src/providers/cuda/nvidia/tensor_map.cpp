@@ -44,10 +44,11 @@ TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapA
     box.at(rank++) = axis.box;
   }
   TensorMap map;
+  const bool is_half_wide = box[0] * size_of(dtype) < kSwizzleBytes;
   const CUresult status =
-      encode(&map, dtype == DType::kBFloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16, rank,
+      encode(&map, size_of(dtype) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
              const_cast<void*>(data), sizes.data(), &stride_bytes[1], box.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, is_half_wide ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
              fetch == Fetch::kOneLine ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw Error(text("cuda: making a tensor map failed with error {}", int{status}));

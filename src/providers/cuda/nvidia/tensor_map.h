@@ -25,8 +25,9 @@ bool is_mappable(const Tensor& tensor);
 /// The L2 promotion size: 128 or 256 bytes. The larger suits consecutive boxes that advance along the rows.
 enum class Fetch : uint8_t { kOneLine, kTwoLines };
 
-/// For float16 or bfloat16 at an address that is a multiple of 16, with two to five axes, innermost first, none empty.
-/// A box's first axis is kSwizzleBytes long, and it lands in shared memory as a swizzled tile.
+/// For elements of one or two bytes at an address that is a multiple of 16, with two to five axes, innermost first,
+/// none empty. A box's first axis is kSwizzleBytes long, or half that, and it lands in shared memory as a swizzled
+/// tile.
 TensorMap swizzled_map(const void* data, DType dtype, std::initializer_list<MapAxis> axes,
                        Fetch fetch = Fetch::kOneLine);
 

@@ -1,0 +1,492 @@
+#pragma once
+
+#include "providers/cuda/nvidia/quantized_call.cuh"
+
+// A block's tile of a quantised product: 128 rows of weights by a tile of tokens, with 16 rows for each of 8 warps.
+//
+// The order of summation makes every tiling batch-invariant. K is cut into spans, whose number depends only on the
+// weights' shape. A span adds up its groups in order, and the spans' totals are added in order, whether one block
+// computes them all or each has a block of its own (split-K).
+namespace tenon::cuda::quantized {
+
+constexpr int kTileRows = 128;  ///< If the product is gated: 64 gate rows, and then their up rows.
+constexpr int kHalfRows = kTileRows / 2;
+constexpr int kMultipliers = kTileRows / 16 * kWarpSize;
+constexpr int kMostSpans = 3;                ///< Larger clusters of one block per SM are not all resident.
+constexpr int kFragments = kStepDepth / 16;  ///< In a step.
+constexpr int kFineGroup = ops::QuantizedMatrix::kGroupMultiple;
+
+enum class Format : uint8_t { kInt4, kUInt8, kFloat8 };
+
+inline Format format_of(const ops::QuantizedMatrix& matrix) {
+  const DType dtype = matrix.values.dtype;
+  return dtype == DType::kInt32 ? Format::kInt4 : dtype == DType::kUInt8 ? Format::kUInt8 : Format::kFloat8;
+}
+
+/// Of one step.
+__host__ __device__ constexpr int row_bytes(Format format) { return kStepDepth / (format == Format::kInt4 ? 2 : 1); }
+__host__ __device__ constexpr int weight_tile_bytes(Format format) { return kTileRows * row_bytes(format); }
+
+/// A stage of the pipeline is a tile of weights, and then a record of the input.
+__host__ __device__ constexpr int stage_bytes(Format format, const StagedLayout& layout) {
+  return round_up(weight_tile_bytes(format) + layout.record_bytes(), kTileAlignment);
+}
+
+/// The place of a 16-byte chunk in a tile of weights, under TMA's swizzle for rows of that length.
+template <Format kFormat>
+__device__ int weight_chunk(int row, int chunk) {
+  return kFormat == Format::kInt4 ? row * row_bytes(kFormat) + (chunk ^ row / 2 % 4) * kWideBytes
+                                  : swizzled(row, chunk);
+}
+
+/// The scales or the zero points, with strides in bytes.
+struct GroupGrid {
+  explicit GroupGrid(const Tensor& grid) : data(grid.data()) {
+    if (!grid) return;
+    const auto bytes = [&](int axis) { return static_cast<int>(grid.strides[axis] * size_of(grid.dtype)); };
+    expert_stride = grid.rank() == 3 ? bytes(0) : 0;
+    row_stride = bytes(-2);
+    group_stride = bytes(-1);
+  }
+
+  __device__ int offset(int expert, int row) const { return expert * expert_stride + row * row_stride; }
+  __device__ const std::byte* at(int row_offset, int group) const { return data + (row_offset + group * group_stride); }
+
+  const std::byte* data;
+  int expert_stride = 0;
+  int row_stride = 0;
+  int group_stride = 0;
+};
+
+/// One block's work: a tile of the output, and some of its steps.
+struct Task {
+  Tile tile;
+  int token_tile;
+  int weight_tile;
+  int first_step;
+  int end_step;
+};
+
+struct Spans {
+  int count;
+  int steps;  ///< The last may have fewer.
+};
+
+/// Enough to give every SM a tile, even if there is one token. Experts have tiles enough.
+inline Spans spans_for(const ProductCall& call) {
+  constexpr int kLeastSpanSteps = 8;
+  const auto tiles = static_cast<int>(ceil_div(call.matrix.rows(), kTileRows));
+  const int wanted = std::min({traits().multiprocessors / tiles, call.steps() / kLeastSpanSteps, kMostSpans});
+  const int steps = ceil_div(call.steps(), call.matrix.values.rank() == 3 ? 1 : std::max(wanted, 1));
+  return {ceil_div(call.steps(), steps), steps};
+}
+
+inline int weight_tiles_for(const ProductCall& call) {
+  return static_cast<int>(ceil_div(call.matrix.rows(), kTileRows));
+}
+
+/// The kernels' view of a ProductCall.
+struct Product {
+  Product(const ProductCall& call, const TokenTiles& token_tiles, const std::byte* staged_input, bool splits)
+      : tiles(token_tiles),
+        staged(staged_input),
+        scales(call.matrix.scales),
+        zeros(call.matrix.zeros),
+        row_scales(call.row_scales),
+        out(call.out.data()),
+        bias(call.bias.data()),
+        out_stride(call.out.strides[0]),
+        columns(static_cast<int>(call.out.shape[1])),
+        weight_tiles(weight_tiles_for(call)),
+        steps(call.steps()),
+        spans(spans_for(call)),
+        splits_k(splits && spans.count > 1),
+        block_rows(static_cast<int>(call.matrix.block_rows())),
+        groups(static_cast<int>(call.matrix.groups())),
+        group_reciprocal(static_cast<unsigned>(ceil_div(int64_t{1} << 32, call.matrix.depth() / groups))),
+        has_fine_groups(call.has_fine_groups()),
+        scale_dtype(call.matrix.scales.dtype),
+        gated(call.gating.has_value()),
+        activation(call.gating.value_or(Activation::kSilu)),
+        has_immutable_weights(call.matrix.values.immutable && call.matrix.scales.immutable &&
+                              (!call.matrix.zeros || call.matrix.zeros.immutable)) {}
+
+  __host__ __device__ int blocks_per_tile() const { return splits_k ? spans.count : 1; }
+  __host__ __device__ int num_tasks() const { return tiles.count * weight_tiles * blocks_per_tile(); }
+  __device__ int tile_columns() const { return gated ? kHalfRows : kTileRows; }
+
+  /// Neighbouring tasks go down a band of tokens before they go across, so that what they share stays in L2.
+  __device__ Task task(int index) const {
+    constexpr int kBandHeight = 8;
+    const int pair_bits = pairs_tiles ? 1 : 0;
+    const int tile = index / blocks_per_tile() >> pair_bits;
+    const int across = weight_tiles >> pair_bits;
+    const int band_start = tile / (kBandHeight * across) * kBandHeight;
+    const int height = min(kBandHeight, tiles.count - band_start);
+    const int in_band = tile - band_start * across;
+    const int token_tile = band_start + in_band % height;
+    const int first_step = index % blocks_per_tile() * spans.steps;
+    return {tiles[token_tile], token_tile, (in_band / height << pair_bits) + (index & pair_bits), first_step,
+            splits_k ? min(first_step + spans.steps, steps) : steps};
+  }
+
+  /// A row of the task's tile, as a row of the matrix. Those past the end repeat the last, and are not written.
+  __device__ int weight_row(const Task& task, int row) const {
+    const int column = task.weight_tile * tile_columns() + (gated ? row % kHalfRows : row);
+    return min(column, columns - 1) + (gated && row >= kHalfRows ? columns : 0);
+  }
+
+  __device__ const std::byte* record(const Task& task, int step, int record_bytes) const {
+    return staged + (int64_t{task.token_tile} * steps + step) * record_bytes;
+  }
+
+  TokenTiles tiles;
+  const std::byte* staged;
+  GroupGrid scales;
+  GroupGrid zeros;
+  ByChoice<float> row_scales;
+  std::byte* out;
+  const std::byte* bias;
+  int64_t out_stride;
+  int columns;
+  int weight_tiles;
+  int steps;
+  Spans spans;
+  bool splits_k;
+  bool pairs_tiles = false;  ///< Each two tasks have the same tokens, and neighbouring weights.
+  int block_rows;
+  int groups;
+  unsigned group_reciprocal;  ///< 2^32 over the size of a group, to divide by it.
+  bool has_fine_groups;
+  bool scales_totals = false;  ///< Each row has one float32 scale, which is left to the epilogue.
+  DType scale_dtype;
+  bool gated;
+  Activation activation;
+  bool has_immutable_weights;
+};
+
+inline Refusal refusal_for_tiles(const ProductCall& call) {
+  constexpr int64_t kMostTasks = 1 << 26;
+  constexpr int64_t kMostSize = 1 << 24;
+  if (call.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
+  if (call.out.numel() == 0 || call.matrix.values.numel() == 0) return "needs tokens and weights";
+  if (!is_mappable(call.matrix.values)) return "needs weights whose rows are aligned to 16 bytes";
+  if (!call.out.has_aligned_rows(sizeof(uint32_t))) return "needs output rows aligned to 4 bytes";
+  const ops::QuantizedMatrix& matrix = call.matrix;
+  const bool divides_exactly = matrix.groups() == 1 || matrix.depth() / matrix.groups() <= UINT32_MAX / matrix.depth();
+  const bool has_short_grids = std::max(matrix.scales.span_bytes(), matrix.zeros.span_bytes()) <= INT32_MAX;
+  if (std::max(matrix.depth(), matrix.rows()) > kMostSize || call.out.shape[0] * weight_tiles_for(call) > kMostTasks ||
+      !divides_exactly || !has_short_grids) {
+    return "is too large";
+  }
+  return refusal_to_stage(call);
+}
+
+/// Arithmetic on two T in a word. A nibble in the low bits of kMagic's mantissa adds its value to kMagic.
+template <class T>
+struct Pairs {
+  static constexpr bool kIsHalf = std::is_same_v<T, __half>;
+  static constexpr float kMagic = kIsHalf ? 1024 : 128;
+  using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
+
+  __device__ static Pair of(uint32_t word) { return reinterpret_cast<const Pair&>(word); }
+  __device__ static Pair both(float value) { return of(pack_pair<T>(value, value)); }
+  __device__ static uint32_t word(Pair pair) { return reinterpret_cast<const uint32_t&>(pair); }
+
+  /// kMagic plus the lowest nibble of each half of `bits`.
+  __device__ static Pair with_nibbles(uint32_t bits) {
+    uint32_t result = 0;
+    asm("lop3.b32 %0, %1, 0x000F000F, %2, 0xEA;" : "=r"(result) : "r"(bits), "n"(kIsHalf ? 0x64006400 : 0x43004300));
+    return of(result);
+  }
+
+  /// Weights `j` and `j` + 4 of a word of nibbles, or `j` and `j` + 2 of a word of bytes. `zero` is from RowScales.
+  template <Format kFormat>
+  __device__ static uint32_t widened(uint32_t weights, int j, Pair zero) {
+    if constexpr (kFormat == Format::kInt4) {
+      return word(__hsub2(with_nibbles(weights >> 4 * j), zero));
+    } else if constexpr (kFormat == Format::kUInt8) {
+      const Pair high = __hsub2(with_nibbles(weights >> (8 * j + 4)), both(kMagic + 8));
+      return word(__hfma2(high, both(16), __hsub2(with_nibbles(weights >> 8 * j), zero)));
+    } else {
+      // The fields move to their places, and a power of two makes up for the exponent's other bias.
+      const uint32_t bytes = weights << 8 * (1 - j);
+      const uint32_t fields = (bytes & 0x80008000) | (bytes & 0x7F007F00) >> (kIsHalf ? 1 : 4);
+      return word(__hmul2(of(fields), both(kIsHalf ? 0x1p8F : 0x1p120F)));
+    }
+  }
+};
+
+/// For a thread's two rows, in one group.
+struct RowScales {
+  float scales[2];
+  uint32_t zeros;  ///< A T for each row: what to subtract from a widened integer.
+};
+
+/// The scales and zero points of a thread's two rows, for one step after another, or for each 32 of K if the groups
+/// are fine. A quad's lanes share the rows, so each loads every fourth, a round ahead of its use.
+template <class T, Format kFormat>
+class GroupScales {
+ public:
+  static constexpr int kRound = 4;
+
+  __device__ GroupScales(const Product& product, const Task& task, const int (&rows)[2], int interval)
+      : p_(product), interval_(interval), k_(task.first_step * kStepDepth + lane_index() % kRound * interval) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int block = p_.weight_row(task, rows[i]) / p_.block_rows;
+      scale_rows_[i] = p_.scales.offset(task.tile.expert, block);
+      zero_rows_[i] = p_.zeros.offset(task.tile.expert, block);
+    }
+    fetch();
+  }
+
+  /// Moves to the next four intervals, and must be called before the first.
+  __device__ void start_round() {
+    const auto offset = [&](int i) {
+      return Pairs<T>::kMagic + static_cast<float>(fetched_zeros_[i] + (kFormat == Format::kInt4 ? 8 : 0));
+    };
+    held_ = {{decoded(fetched_scales_[0]), decoded(fetched_scales_[1])}, pack_pair<T>(offset(0), offset(1))};
+    fetch();
+  }
+
+  /// The whole warp must call it.
+  __device__ RowScales in_round(int turn) const {
+    const auto from_turn = [&](auto value) { return __shfl_sync(kAllLanes, value, turn, kRound); };
+    return {{from_turn(held_.scales[0]), from_turn(held_.scales[1])},
+            kFormat == Format::kFloat8 ? 0 : from_turn(held_.zeros)};
+  }
+
+  /// For a caller that does not count the rounds.
+  __device__ RowScales next() {
+    const auto turn = static_cast<int>(turns_++ % kRound);
+    if (turn == 0) start_round();
+    return in_round(turn);
+  }
+
+ private:
+  __device__ bool has_zeros() const { return kFormat != Format::kFloat8 && p_.zeros.data != nullptr; }
+
+  __device__ float decoded(const uint32_t (&halves)[2]) const {
+    if (kFormat == Format::kFloat8 && p_.scales_totals) return 1;
+    if (p_.scale_dtype == DType::kFloat16) return __half2float(__ushort_as_half(static_cast<uint16_t>(halves[0])));
+    return __uint_as_float(p_.scale_dtype == DType::kBFloat16 ? halves[0] << 16 : halves[1] << 16 | halves[0]);
+  }
+
+  // Nothing may touch a register before the next round, or the warp would wait for its load. So a float32 comes in
+  // halves, rather than by another instruction into the same register.
+  __device__ void fetch() {
+    const int group = min(static_cast<int>(__umulhi(k_, p_.group_reciprocal)), p_.groups - 1);
+    const int to_high_half = p_.scale_dtype == DType::kFloat32 ? 2 : 0;
+    k_ += kRound * interval_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm volatile("ld.global.L2::256B.u16 %0, [%1];"
+                   : "=r"(fetched_scales_[i / 2][i % 2])
+                   : "l"(p_.scales.at(scale_rows_[i / 2] + i % 2 * to_high_half, group)));
+    }
+#pragma unroll
+    for (int i = 0; i < 2 && has_zeros(); ++i) {
+      asm volatile("ld.global.L2::256B.s8 %0, [%1];"
+                   : "=r"(fetched_zeros_[i])
+                   : "l"(p_.zeros.at(zero_rows_[i], group)));
+    }
+  }
+
+  const Product& p_;
+  int interval_;
+  int k_;
+  unsigned turns_ = 0;
+  int scale_rows_[2];
+  int zero_rows_[2];
+  uint32_t fetched_scales_[2][2];
+  int fetched_zeros_[2] = {};
+  RowScales held_ = {};
+};
+
+/// A warp's 16 rows of one step, as they are stored.
+template <class T, Format kFormat>
+class NarrowFragments {
+ public:
+  __device__ NarrowFragments(const std::byte* tile, int warp) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int place = weight_chunk<kFormat>(16 * warp + lane_index() % 16, 2 * i + lane_index() / 16);
+      load_matrices<false>(words_[i], tile + place);
+    }
+  }
+
+  /// The MMA operand for the 16 elements of K from 16 * `index`.
+  __device__ void widen(uint32_t (&fragment)[4], int index, const RowScales& of_rows) const {
+    const auto zeros = Pairs<T>::of(of_rows.zeros);
+    constexpr int kInWord = kFormat == Format::kInt4 ? 2 : 1;
+    const int chunk = index / kInWord;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t word = words_[chunk / 2][chunk % 2 * 2 + i % 2];
+      const auto zero = i % 2 == 0 ? zeros.x : zeros.y;
+      fragment[i] = Pairs<T>::template widened<kFormat>(word, index % kInWord * 2 + i / 2, {zero, zero});
+    }
+  }
+
+ private:
+  static constexpr int kLoads = row_bytes(kFormat) / (2 * kWideBytes);
+  uint32_t words_[kLoads][4];
+};
+
+/// A tile's float32 totals in memory are [token][row], with padding against bank conflicts.
+constexpr int kTotalsPitch = kTileRows + 4;
+__host__ __device__ constexpr int totals_bytes(int tokens) { return tokens * kTotalsPitch * sizeof(float); }
+
+/// A thread's totals, laid out as accumulators: two rows by two of each 8 tokens.
+template <int kTokens>
+class Totals {
+ public:
+  static constexpr int kCount = kTokens / 2;
+
+  __device__ void add_scaled(const float* sums, const RowScales& of_rows) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values_[i] = fmaf(sums[i], of_rows.scales[i / 2 % 2], values_[i]);
+  }
+
+  __device__ void add_scaled(const float* sums, const RowScales& of_rows, const float* of_tokens) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float2 pair = *reinterpret_cast<const float2*>(of_tokens + token_of(i - i % 2));
+      values_[i] = fmaf(sums[i], of_rows.scales[i / 2 % 2] * (i % 2 == 0 ? pair.x : pair.y), values_[i]);
+    }
+  }
+
+  __device__ void add(const Totals& later) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values_[i] += later.values_[i];
+  }
+
+  /// `row` is the first of the thread's two.
+  template <bool kAdds = false>
+  __device__ void store(float* totals, int row) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      float& total = totals[token_of(i) * kTotalsPitch + row + i / 2 % 2 * 8];
+      total = kAdds ? total + values_[i] : values_[i];
+    }
+  }
+
+ private:
+  __device__ static int token_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+  float values_[kCount] = {};
+};
+
+/// Adds 32 elements of K to `sums` with mma.sync: the stage's fragment `index`, and the next.
+template <class T, Format kFormat, int kTokenTiles>
+__device__ void multiply_fragments(float (&sums)[kTokenTiles][4], const NarrowFragments<T, kFormat>& weights, int index,
+                                   const RowScales& of_rows, const std::byte* stage) {
+  uint32_t fragments[2][4];
+  weights.widen(fragments[0], index, of_rows);
+  weights.widen(fragments[1], index + 1, of_rows);
+  const std::byte* panel = stage + weight_tile_bytes(kFormat) + index / 4 * kTokenTiles * 8 * kSwizzleBytes;
+  const int place = swizzled(lane_index() % 8, index % 4 * 2 + lane_index() / 8);
+#pragma unroll
+  for (int n = 0; n < kTokenTiles; ++n) {
+    uint32_t tokens[4];
+    load_matrices<false>(tokens, panel + n * 8 * kSwizzleBytes + place);
+    mma<T>(sums[n], fragments[0], tokens[0], tokens[1]);
+    mma<T>(sums[n], fragments[1], tokens[2], tokens[3]);
+  }
+}
+
+/// The epilogue, for one of the `warps` that share a tile. It takes a token at a time, and a lane has two columns in
+/// each half of the tile. The constructor reads all but the totals, so it can run while they are still being computed.
+template <class T, int kMostTokensOfWarp = kWarpSize>
+class TileWriter {
+ public:
+  __device__ TileWriter(const Product& product, const Task& task, int warp, int warps)
+      : p_(product),
+        warp_(warp),
+        warps_(warps),
+        tokens_(task.tile.rows),
+        column_(task.weight_tile * p_.tile_columns() + 2 * lane_index()) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      rows_[i] = p_.tiles.row_of(task.tile, min((i * kWarpSize + lane_index()) * warps + warp, tokens_ - 1));
+      scales_[i] = p_.row_scales.data != nullptr ? p_.row_scales[rows_[i]] : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < 4 && p_.bias != nullptr; ++i) {
+      const int row = p_.weight_row(task, i / 2 * kHalfRows + 2 * lane_index() + i % 2);
+      biases_[i] = reinterpret_cast<const T*>(p_.bias)[row];
+    }
+#pragma unroll
+    for (int i = 0; i < 4 && p_.scales_totals; ++i) {
+      const int block = p_.weight_row(task, i / 2 * kHalfRows + 2 * lane_index() + i % 2) / p_.block_rows;
+      weight_scales_[i] = *reinterpret_cast<const float*>(p_.scales.at(p_.scales.offset(task.tile.expert, block), 0));
+    }
+  }
+
+  /// `totals_at(part, offset)` is the address of two totals in one of the tile's `parts`. The loads for kAtOnce tokens
+  /// are in flight together.
+  template <int kAtOnce, int kMostParts, class TotalsAt>
+  __device__ void write(int parts, const TotalsAt& totals_at) const {
+#pragma unroll 1
+    for (int first = 0; first * warps_ + warp_ < tokens_; first += kAtOnce) {
+      float2 terms[kAtOnce][kMostParts][2];
+#pragma unroll
+      for (int i = 0; i < kAtOnce * kMostParts; ++i) {
+        const int token = min((first + i / kMostParts) * warps_ + warp_, tokens_ - 1);
+        const float* totals = totals_at(min(i % kMostParts, parts - 1), token * kTotalsPitch + 2 * lane_index());
+        terms[i / kMostParts][i % kMostParts][0] = *reinterpret_cast<const float2*>(totals);
+        terms[i / kMostParts][i % kMostParts][1] = *reinterpret_cast<const float2*>(totals + kHalfRows);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        float2(&sums)[2] = terms[i][0];
+#pragma unroll
+        for (int j = 2; j < 2 * kMostParts; ++j) {
+          if (j / 2 < parts)
+            sums[j % 2] = {sums[j % 2].x + terms[i][j / 2][j % 2].x, sums[j % 2].y + terms[i][j / 2][j % 2].y};
+        }
+        write_token(first + i, sums);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kHeld = ceil_div(kMostTokensOfWarp, kWarpSize);
+  static_assert(kHeld <= 2);
+
+  /// As `gated`, but with the special function unit's exponential and reciprocal.
+  __device__ float gate(float gate_sum, float up_sum) const {
+    constexpr float kLog2OfE = 1.4426950408889634F;
+    const float x = round_to<T>(gate_sum);
+    const float z = p_.activation == Activation::kSilu ? x : x * fmaf(x * x, kGeluCubic, kGeluLinear);
+    return round_to<T>(__fdividef(x, 1 + fast_exp2(-z * kLog2OfE))) * round_to<T>(up_sum);
+  }
+
+  /// `index` counts the warp's tokens.
+  __device__ void write_token(int index, const float2 (&sums)[2]) const {
+    const int row = __shfl_sync(kAllLanes, index < kWarpSize ? rows_[0] : rows_[kHeld - 1], index);
+    const float scale = __shfl_sync(kAllLanes, index < kWarpSize ? scales_[0] : scales_[kHeld - 1], index);
+    float results[4] = {sums[0].x, sums[0].y, sums[1].x, sums[1].y};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) results[i] = fmaf(results[i], scale * weight_scales_[i], biases_[i]);
+    if (p_.gated) results[0] = gate(results[0], results[2]), results[1] = gate(results[1], results[3]);
+    const bool exists = index * warps_ + warp_ < tokens_;
+    auto* out = reinterpret_cast<uint32_t*>(reinterpret_cast<T*>(p_.out) + row * p_.out_stride + column_);
+    if (exists && column_ < p_.columns) out[0] = pack_pair<T>(results[0], results[1]);
+    if (exists && !p_.gated && column_ + kHalfRows < p_.columns)
+      out[kHalfRows / 2] = pack_pair<T>(results[2], results[3]);
+  }
+
+  const Product& p_;
+  int warp_;
+  int warps_;
+  int tokens_;
+  int column_;
+  int rows_[kHeld];
+  float scales_[kHeld];
+  float biases_[4] = {};
+  float weight_scales_[4] = {1, 1, 1, 1};
+};
+
+}  // namespace tenon::cuda::quantized

@@ -1,0 +1,312 @@
+#include <numeric>
+
+#include "providers/cuda/nvidia/cluster.cuh"
+#include "providers/cuda/nvidia/quantized_providers.cuh"
+#include "providers/cuda/nvidia/quantized_wgmma.cuh"
+
+// Quantised products on Hopper: 4-bit weights as wgmma's register operand, and float8 times float8. One producer thread
+// fills a pipeline by TMA, and under PDL it starts on the weights before the previous kernel ends.
+//
+// With few tokens, a cluster splits K, and reduces through distributed shared memory. With many, the blocks are
+// persistent. They leave a tile's totals in shared memory, from where three spare warps write them during the next tile.
+// And they work in pairs that multicast the input, since reading L2 limits their speed and costs power.
+namespace tenon::cuda::quantized {
+namespace {
+
+constexpr int kWriterWarps = kWarpgroupWarps - 1;
+
+__host__ __device__ constexpr int threads_for(int tile_tokens) {
+  return kMultipliers + (tile_tokens == kWideTokens ? kWarpgroupSize : kWarpSize);
+}
+
+struct Schedule {
+  int stages;
+  Eviction eviction;
+  bool is_persistent;
+};
+
+struct Params {
+  TensorMap weights;
+  Product product;
+  Schedule schedule;
+};
+
+/// Starts a bulk TMA copy of contiguous bytes, which count toward `barrier`'s.
+[[maybe_unused]] __device__ void load_bytes(void* shared, const void* source, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(shared)),
+               "l"(source), "r"(bytes), "r"(barrier.address())
+               : "memory");
+}
+
+/// The same as a multicast: it writes the same address, and signals the same barrier, in both blocks of a cluster.
+[[maybe_unused]] __device__ void load_bytes_for_pair(void* shared, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(
+          shared_address(shared)),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+template <class T, Format kFormat, int kTokens>
+class Block {
+ public:
+  __device__ explicit Block(const Params& params) : map_(params.weights), p_(params.product), s_(params.schedule) {
+    if (threadIdx.x == kMultipliers) {
+      prefetch_map(map_);
+      for (int stage = 0; stage < s_.stages; ++stage) {
+        header_.filled[stage].init(1);
+        header_.emptied[stage].init(is_paired() ? 2 * kMultiplierWarps : kMultiplierWarps);
+      }
+      header_.totals_filled.init(kMultipliers);
+      header_.totals_emptied.init(kWriterWarps * kWarpSize);
+      publish_barriers();
+    }
+    is_paired() ? sync_cluster() : __syncthreads();
+  }
+
+  /// The producer, which is one thread.
+  __device__ void load() const {
+    if (!p_.has_immutable_weights) await_earlier_kernels();
+    Place at(s_.stages, is_paired());
+    for_each_task([&](const Task& task, int done) {
+      int step = task.first_step;
+      if (done == 0) {
+        const int end = min(step + s_.stages, task.end_step);
+        Place ahead = at;
+        for (int early = step; early < end; ++early, ahead.advance()) load_weights(task, early, ahead);
+        await_earlier_kernels();
+        for (; step < end; ++step, at.advance()) load_input(task, step, at);
+      }
+      for (; step < task.end_step; ++step, at.advance()) {
+        at.await_empty();
+        load_weights(task, step, at);
+        load_input(task, step, at);
+      }
+    });
+  }
+
+  __device__ void multiply(int warp) const {
+    if (!p_.has_immutable_weights) await_earlier_kernels();
+    Place at(s_.stages, is_paired());
+    Turns<kTokens>::start(warp);
+    for_each_task([&](const Task& task, int done) {
+      WarpProduct<T, kFormat, kTokens> product(p_, task, warp);
+      if (done == 0) await_earlier_kernels();
+      product.run(at, task.end_step - task.first_step, p_.spans.steps, totals_at(),
+                  [&] { is_persistent() ? header_.totals_emptied.wait(done - 1) : sync_threads(1, kMultipliers); });
+      is_persistent() ? header_.totals_filled.arrive() : write_with_cluster(task, warp);
+    });
+    await_earlier_kernels();  // In case there was no task.
+    if (is_paired()) sync_cluster();  // The other block may still signal this one's barriers.
+  }
+
+  /// The epilogue of a persistent block.
+  __device__ void write(int warp) const {
+    if (!is_persistent()) return;
+    await_earlier_kernels();
+    for_each_task([&](const Task& task, int done) {
+      const TileWriter<T, ceil_div(kTokens, kWriterWarps)> writer(p_, task, warp, kWriterWarps);
+      header_.totals_filled.wait(done);
+      writer.template write<3, 1>(1, [&](int /*part*/, int offset) { return totals_at() + offset; });
+      header_.totals_emptied.arrive();
+    });
+  }
+
+ private:
+  using Place = Cursor<kFormat, kTokens>;
+  static constexpr int kRecordBytes = hopper_layout(kFormat, kTokens).record_bytes();
+
+  __device__ bool is_persistent() const { return kTokens == kWideTokens && s_.is_persistent; }
+  __device__ bool is_paired() const { return kTokens == kWideTokens && p_.pairs_tiles; }
+
+  /// A persistent block's totals come after the stages. Those of others overwrite them.
+  __device__ float* totals_at() const {
+    return reinterpret_cast<float*>(Place::stage_at(is_persistent() ? s_.stages : 0));
+  }
+
+  /// Calls `visit(task, tasks done)` for those of this block's tasks that have tokens.
+  template <class Visit>
+  __device__ void for_each_task(const Visit& visit) const {
+    int done = 0;
+    auto index = static_cast<int>(blockIdx.x);
+    do {
+      const Task task = p_.task(index);
+      if (task.tile.rows > 0) visit(task, done++);
+      index += static_cast<int>(gridDim.x);
+    } while (kTokens == kWideTokens && index < p_.num_tasks());
+  }
+
+  __device__ void load_weights(const Task& task, int step, const Place& at) const {
+    at.filled().arrive_expecting(weight_tile_bytes(kFormat) + kRecordBytes);
+    load_box(at.weights(), map_, {step * row_bytes(kFormat), task.weight_tile * p_.tile_columns(), 0, task.tile.expert},
+             at.filled(), s_.eviction);
+  }
+
+  __device__ void load_input(const Task& task, int step, const Place& at) const {
+    const std::byte* record = p_.record(task, step, kRecordBytes);
+    if (!is_paired()) return load_bytes(at.record(), record, kRecordBytes, at.filled());
+    const auto own_half = static_cast<int>(blockIdx.x % 2) * (kRecordBytes / 2);
+    load_bytes_for_pair(at.record() + own_half, record + own_half, kRecordBytes / 2, at.filled());
+  }
+
+  __device__ void write_with_cluster(const Task& task, int warp) const {
+    const int parts = p_.blocks_per_tile();
+    const int rank = static_cast<int>(blockIdx.x) % parts;
+    const TileWriter<T> writer(p_, task, rank * kMultiplierWarps + warp, parts * kMultiplierWarps);
+    parts > 1 ? meet_cluster() : sync_threads(1, kMultipliers);
+    writer.template write<kTokens <= 16 ? 1 : 2, kMostSpans>(
+        parts, [&](int part, int offset) { return in_block(part, totals_at() + offset); });
+    if (parts > 1) meet_cluster();  // No block may end while another reads it.
+  }
+
+  const TensorMap& map_;
+  const Product& p_;
+  const Schedule& s_;
+  Header& header_ = shared_storage<Header>();
+};
+
+/// Whether the accumulators leave registers for a second block on the SM.
+__host__ __device__ constexpr bool shares_sm(Format format, int tile_tokens) {
+  return tile_tokens <= (format == Format::kFloat8 ? 64 : 32);
+}
+
+template <class T, Format kFormat, int kTokens>
+__global__ void __launch_bounds__(threads_for(kTokens), shares_sm(kFormat, kTokens) ? 2 : 1)
+    quantized_wgmma_kernel(const __grid_constant__ Params params) {
+  if constexpr (kHasWgmma) {
+    constexpr int kMultiplierRegisters = 224;
+    constexpr int kOtherRegisters = 56;
+    const Block<T, kFormat, kTokens> block(params);
+    const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+    if (warp < kMultiplierWarps) {
+      if constexpr (kTokens == kWideTokens) claim_registers<kMultiplierRegisters>();
+      block.multiply(warp);
+    } else {
+      if constexpr (kTokens == kWideTokens) {
+        release_registers<kOtherRegisters>();
+        if (warp > kMultiplierWarps) return block.write(warp - kMultiplierWarps - 1);
+      }
+      if (is_elected()) block.load();
+    }
+  }
+}
+
+template <class T, Format kFormat>
+auto kernel_for(int tile_tokens) {
+  if (tile_tokens == kLeastTileTokens) return quantized_wgmma_kernel<T, kFormat, kLeastTileTokens>;
+  if (tile_tokens == 16) return quantized_wgmma_kernel<T, kFormat, 16>;
+  if (tile_tokens == 32) return quantized_wgmma_kernel<T, kFormat, 32>;
+  if (tile_tokens == 64) return quantized_wgmma_kernel<T, kFormat, 64>;
+  return quantized_wgmma_kernel<T, kFormat, kWideTokens>;
+}
+
+/// Whether wide tiles are better off persistent, or with a block for each span, which fills the GPU with fewer tokens.
+bool prefers_persistence(int num_tiles, const Spans& spans) {
+  constexpr int kLostSteps = 8;  // In filling a pipeline, and in an epilogue that overlaps nothing.
+  const int multiprocessors = traits().multiprocessors;
+  const int persistent_steps = ceil_div(num_tiles, multiprocessors) * spans.count * spans.steps + kLostSteps;
+  return persistent_steps < ceil_div(num_tiles * spans.count, multiprocessors) * (spans.steps + kLostSteps);
+}
+
+class WgmmaMultiplier {
+ public:
+  static constexpr std::string_view kName = "stage_input_kernel+quantized_wgmma_kernel";
+
+  static Refusal refusal(const ProductCall& call) {
+    if (format_of(call.matrix) != Format::kInt4 && !call.has_float8_input()) {
+      return "is for 4-bit weights, and for float8 times float8";
+    }
+    if (Refusal refused = refusal_for_tiles(call)) return refused;
+    const ops::QuantizedMatrix& matrix = call.matrix;
+    const int64_t aligned_rows = std::gcd(matrix.block_rows(), call.out.shape[1]);
+    if (call.has_float8_input() && matrix.groups() > 1 && aligned_rows % kHalfRows != 0) {
+      return text("needs blocks of float8 to be multiples of {} rows", kHalfRows);
+    }
+    return call.has_fine_groups() ? text("needs groups that are multiples of {}", kStepDepth) : Refusal();
+  }
+
+  static int tile_tokens(int tokens) {
+    int size = kLeastTileTokens;
+    while (size < std::min(tokens, kWideTokens)) size *= 2;
+    return size;
+  }
+
+  WgmmaMultiplier(const ProductCall& call, const TokenTiles& tiles)
+      : format_(format_of(call.matrix)),
+        layout_(hopper_layout(format_, tiles.tile_tokens)),
+        staged_bytes_(int64_t{tiles.count} * call.steps() * layout_.record_bytes()) {
+    visit_half_type(call.out.dtype, [&](auto element) {
+      using T = decltype(element);
+      kernel_ = format_ == Format::kInt4 ? kernel_for<T, Format::kInt4>(tiles.tile_tokens)
+                                         : kernel_for<T, Format::kFloat8>(tiles.tile_tokens);
+    });
+    // Products of other shapes share the kernel, and so its reservation.
+    const auto available = static_cast<int>(available_shared_memory(kernel_));
+    reserve_shared_memory(kernel_, available);
+
+    const Spans spans = spans_for(call);
+    const int num_tiles = tiles.count * weight_tiles_for(call);
+    const int one_stage = stage_bytes(format_, layout_);
+    const int totals = totals_bytes(tiles.tile_tokens);
+    s_.is_persistent = tiles.tile_tokens == kWideTokens && prefers_persistence(num_tiles, spans);
+    pairs_tiles_ = s_.is_persistent && weight_tiles_for(call) % 2 == 0 && !getenv("TQ_UNPAIRED");
+    const int blocks = s_.is_persistent ? std::min(num_tiles, traits().multiprocessors / 2 * 2) : num_tiles * spans.count;
+    // Under PDL, blocks start wherever there is room, which may be two on one SM and none on the next. So if each can
+    // have an SM, it takes just over half of the shared memory. That still leaves room for a block of most neighbours.
+    const int half = static_cast<int>(available_shared_memory(kernel_, /*blocks_per_sm=*/2));
+    const int least_bytes = blocks <= traits().multiprocessors ? half + 3 * kTileAlignment : 0;
+    const int room =
+        shares_sm(format_, tiles.tile_tokens) ? std::max(half - 2 * kTileAlignment, least_bytes) : available;
+    const int ring_bytes = room - static_cast<int>(sizeof(Header)) - (s_.is_persistent ? totals : 0);
+    s_.stages = std::min({ring_bytes / one_stage, kMostStages, s_.is_persistent ? kMostStages : spans.steps});
+    const bool reads_weights_once = tiles.count == 1 || (tiles.is_routed && tiles.tile_tokens < kWideTokens);
+    s_.eviction = reads_weights_once ? Eviction::kFirst : Eviction::kNormal;
+    const int stages_bytes = s_.stages * one_stage;
+    const size_t used = sizeof(Header) + (s_.is_persistent ? stages_bytes + totals : std::max(stages_bytes, totals));
+    grid_ = {static_cast<unsigned>(blocks), threads_for(tiles.tile_tokens), std::max<size_t>(used, least_bytes)};
+  }
+
+  int64_t workspace_bytes() const { return staged_bytes_; }
+
+  void run(const ProductCall& call, const TokenTiles& tiles, std::byte* workspace, const Launch& launch) const {
+    stage_input(call, tiles, layout_, workspace, launch);
+    Params params{weight_map(call), Product(call, tiles, workspace, /*splits=*/!s_.is_persistent), s_};
+    params.product.scales_totals = format_ == Format::kFloat8 && call.matrix.groups() == 1;
+    params.product.pairs_tiles = pairs_tiles_;
+    launch_clusters(kernel_, grid_, pairs_tiles_ ? 2 : params.product.blocks_per_tile(), launch, params);
+  }
+
+ private:
+  /// Its axes are bytes, rows, the gate and up parts, and experts.
+  TensorMap weight_map(const ProductCall& call) const {
+    const Tensor& weights = call.matrix.values;
+    const int64_t size = size_of(weights.dtype);
+    const int64_t row_stride = weights.strides[-2] * size;
+    const int parts = call.gating ? 2 : 1;
+    const int64_t rows = weights.shape[-2] / parts;
+    return swizzled_map(weights.data(), DType::kUInt8,
+                        {{weights.shape[-1] * size, 1, row_bytes(format_)},
+                         {rows, row_stride, kTileRows / parts},
+                         {parts, rows * row_stride, parts},
+                         {weights.rank() == 3 ? weights.shape[0] : 1, weights.strides[0] * size, 1}},
+                        Fetch::kTwoLines);
+  }
+
+  Format format_;
+  StagedLayout layout_;
+  int64_t staged_bytes_;
+  void (*kernel_)(Params) = nullptr;
+  bool pairs_tiles_ = false;
+  Schedule s_{};
+  Grid grid_{};
+};
+
+}  // namespace
+}  // namespace tenon::cuda::quantized
+
+namespace tenon::cuda {
+
+void add_quantized_wgmma(Registry& registry) { quantized::add_providers<quantized::WgmmaMultiplier>(registry); }
+
+}  // namespace tenon::cuda
