@@ -255,8 +255,10 @@ struct LoraShrink : Kernel<ops::LoraShrink> {
   static void run(const Op& args, const Launch& launch) {
     visit_float_type(args.inputs.dtype, [&](auto element) {
       using T = decltype(element);
-      args.tokens() <= kMostGatheredTokens ? start<T, Grouping<true, 4, 4>, 2>(args, launch)
-                                           : start<T, Grouping<false, 8, 1>, 4>(args, launch);
+      if (args.tokens() > kMostGatheredTokens) return start<T, Grouping<false, 8, 1>, 4>(args, launch);
+      // Loads in flight take registers, which leave room for fewer blocks.
+      const bool is_shallow = args.inputs.shape[1] <= 2 * kShrinkThreads * WidePack<T>::kSize;
+      is_shallow ? start<T, Grouping<true, 4, 2>, 2>(args, launch) : start<T, Grouping<true, 4, 4>, 2>(args, launch);
     });
   }
 };

@@ -5,8 +5,10 @@
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/fused/add_norm_linear.h"
 #include "ops/fused/conv_delta_rule_norm.h"
+#include "ops/fused/quantized_projection.h"
 #include "ops/fused/rope_cache_attention.h"
 #include "ops/fused_experts.h"
+#include "ops/quantized_experts.h"
 #include "plan/recorder.h"
 #include "providers/cuda/nvidia/card.h"
 
@@ -161,6 +163,38 @@ class Step {
                                 .out = rows(kHeads * kHeadDim)});
   }
 
+  /// The gate and up projections, or the experts. Weights of float8 get inputs of float8.
+  void quantized_mlp(DType format, int64_t group_size) {
+    const bool is_float8 = format == kFloat8E4M3;
+    const auto matrix = [&](const Dims& shape) {
+      const Dims grid = shape.with(-1, shape[-1] / group_size).with(-2, shape[-2] / (is_float8 ? group_size : 1));
+      return ops::QuantizedMatrix{tensor(shape.with(-1, shape[-1] / ops::QuantizedMatrix::per_element(format)), format),
+                                  tensor(grid, kFloat32)};
+    };
+    if (m_.experts == 0) {
+      const ops::QuantizedMatrix weight = matrix({2 * m_.inner, m_.hidden});
+      return call(ops::QuantizedProjection{.input = rows(m_.hidden),
+                                           .residual = rows(m_.hidden),
+                                           .norm_weight = tensor({m_.hidden}),
+                                           .use_fp8_w8a8 = is_float8,
+                                           .weight = weight.values,
+                                           .scales = weight.scales,
+                                           .gated = true,
+                                           .out = rows(m_.inner)});
+    }
+    const ops::QuantizedMatrix first = matrix({m_.experts, 2 * m_.inner, m_.hidden});
+    const ops::QuantizedMatrix second = matrix({m_.experts, m_.hidden, m_.inner});
+    call(ops::QuantizedExperts{.hidden_states = rows(m_.hidden),
+                               .w1 = first.values,
+                               .w2 = second.values,
+                               .topk_weights = tensor({tokens_, 8}, kFloat32),
+                               .topk_ids = tensor({tokens_, 8}, kInt32),
+                               .use_fp8_w8a8 = is_float8,
+                               .w1_scale = first.scales,
+                               .w2_scale = second.scales,
+                               .out = rows(m_.hidden)});
+  }
+
   /// Of each call, the kernel that multiplies or attends, which is the last of its provider's.
   std::vector<std::string> kernels;
   std::vector<Launched> launches;
@@ -296,6 +330,16 @@ TEST(Card, GivesLinearAttentionItsKernels) {
                {{1, 16}, true, fused + "<Cluster>", fused},
                {{64, 4096}, false, "gated_delta_rule_mma_kernel", "gated_delta_rule_mma_kernel"},
                {{64, 4096}, true, "gated_delta_rule_kernel", "gated_delta_rule_kernel"}});
+}
+
+TEST(Card, KeepsQuantizedWeightsOnTensorCores) {
+  const std::string general = "quantized_mma_kernel";
+  const std::vector<int64_t> tokens = {1, 9, 32, 64, 128, 4096};
+  for (const DType format : {kInt32, kFloat8E4M3, kUInt8}) {
+    expect_pins({kQwen3, kLlama, kQwen3Moe}, [&](Step& step) { step.quantized_mlp(format, 128); },
+                {{tokens, true, format == kUInt8 ? general : "quantized_wgmma_kernel", general}});
+  }
+  expect_pins(kModels, [](Step& step) { step.quantized_mlp(kInt32, 32); }, {{tokens, true, general, general}});
 }
 
 TEST(Card, FillsItsSharedMemoryWithDecodeAttention) {
