@@ -48,12 +48,6 @@ __global__ void __launch_bounds__(kPlanThreads)
   }
 }
 
-/// A thread's index among the consumers. It passes through a shuffle, so that the addresses which depend on it are
-/// computed where they are used, instead of holding registers through the main loop.
-__device__ inline int consumer_thread() {
-  return __shfl_xor_sync(kAllLanes, static_cast<int>(threadIdx.x) - kWarpgroupSize, 0) & (kConsumerThreads - 1);
-}
-
 /// One consumer warpgroup. A thread holds parts of two rows, 8 apart, which `half` selects. `score` is Q K^T, and
 /// `weigh` is P V.
 template <class T, int kDim>
@@ -116,6 +110,12 @@ class Consumer {
 
   __device__ void await_turn() const { sync_threads(kFirstTurnBarrier + warpgroup_, kConsumerThreads); }
   __device__ void pass_turn() const { signal_threads(kFirstTurnBarrier + 1 - warpgroup_, kConsumerThreads); }
+
+  /// A thread's index among the consumers. It passes through a shuffle, so that the addresses which depend on it are
+  /// computed where they are used, instead of holding registers through the main loop.
+  __device__ static int consumer_thread() {
+    return __shfl_xor_sync(kAllLanes, static_cast<int>(threadIdx.x) - kWarpgroupSize, 0) & (kConsumerThreads - 1);
+  }
 
   __device__ static int row_of(int thread, int half) {
     return thread / kWarpSize * 16 + thread % kWarpSize / 4 + 8 * half;
