@@ -2,6 +2,7 @@
 
 #include "models/config.h"
 #include "ops/flash_attn_varlen_func.h"
+#include "ops/fused/mul_sigmoid.h"
 
 namespace tenon {
 namespace {
@@ -110,15 +111,16 @@ Attention::Projected Attention::project(CallSink& sink, BlockInput& x) const {
 Tensor Attention::operator()(CallSink& sink, BlockInput&& x, const Batch& batch) const {
   const Projected heads = project(sink, x);
   const Tensor out = sink.temporary(heads.query.dtype, heads.query.shape);
-  if (shares_cache_) {
-    attend_to_shared(sink, batch, heads.query, out);
-    ops::apply_gate(sink, heads.gate, out);
-  } else if (batch.num_prompts() == 0) {
+  if (!shares_cache_ && batch.num_prompts() == 0) {
     sink.call(decoding_call(batch, heads, out));
   } else {
-    sink.call(decoding_call(batch, heads, out).rotation());
-    attend(sink, batch, heads.query, out);
-    ops::apply_gate(sink, heads.gate, out);
+    if (shares_cache_) {
+      attend_to_shared(sink, batch, heads.query, out);
+    } else {
+      sink.call(decoding_call(batch, heads, out).rotation());
+      attend(sink, batch, heads.query, out);
+    }
+    if (heads.gate) sink.call(ops::MulSigmoid{out, heads.gate});
   }
   const Tensor attended = out.view({out.shape[0], heads_.queries.length});
   return output_(sink, attended, /*out=*/x.computed(sink));

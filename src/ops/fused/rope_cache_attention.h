@@ -7,13 +7,6 @@
 
 namespace tenon::ops {
 
-/// Does nothing without a gate.
-inline void apply_gate(CallSink& sink, const Tensor& gate, const Tensor& out) {
-  if (!gate) return;
-  sink.call(Sigmoid{gate, gate});
-  sink.call(Mul{out, gate, out});
-}
-
 /// A step of decoding: qk_norm_rope_cache of one token for each sequence, then causal flash_attn_with_kvcache.
 /// If there is a `gate` of out's shape, it then becomes its own sigmoid and multiplies out.
 /// A token's slot is negative, or else the last row of its own sequence and no row of another.
@@ -82,7 +75,9 @@ struct RopeCacheAttention {
   void decompose(CallSink& sink) const {
     sink.call(rotation());
     sink.call(attention());
-    apply_gate(sink, gate, out);
+    if (!gate) return;
+    sink.call(Sigmoid{gate, gate});
+    sink.call(Mul{out, gate, out});
   }
 };
 
