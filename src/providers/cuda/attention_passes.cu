@@ -14,17 +14,26 @@ __global__ void cache_append_kernel(const ops::CacheAppend work) {
 }
 
 constexpr int kMostMergeThreads = 256;
+constexpr int kSplitsInFlight = 16;
 
 /// A block merges the splits of one query head, a thread for each element or two.
 template <class T>
 __global__ void __launch_bounds__(kMostMergeThreads) attention_merge_kernel(const Problem p, const Partials partials) {
+  const float* first = partials.at(p, blockIdx.z, blockIdx.x, blockIdx.y, 0);
   await_earlier_kernels();
   for (auto d = static_cast<int>(threadIdx.x); d < p.head_dim; d += kMostMergeThreads) {
     Softmax all;
-#pragma unroll 8
-    for (int split = 0; split < partials.splits; ++split) {
-      const float* partial = partials.at(p, blockIdx.z, blockIdx.x, blockIdx.y, split);
-      all.merge({partial[p.head_dim], partial[p.head_dim + 1], partial[d]}, partials.to_base2);
+    for (int done = 0; done < partials.splits; done += kSplitsInFlight) {
+      Softmax splits[kSplitsInFlight];
+#pragma unroll
+      for (int i = 0; i < kSplitsInFlight; ++i) {
+        const float* partial = first + min(done + i, partials.splits - 1) * (p.head_dim + Partials::kStatistics);
+        splits[i] = {partial[p.head_dim], partial[p.head_dim + 1], partial[d]};
+      }
+#pragma unroll
+      for (int i = 0; i < kSplitsInFlight; ++i) {
+        all.merge(done + i < partials.splits ? splits[i] : Softmax(), partials.to_base2);
+      }
     }
     all.write<T>(p, blockIdx.x, d, partials.to_base2);
   }
