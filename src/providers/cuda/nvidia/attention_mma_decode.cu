@@ -314,9 +314,9 @@ class Decoder {
   }
 
   /// With few sequences, each has many splits. One large block per SM, instead of two, halves the number to merge.
-  static bool has_many_parts(const Problem& p) {
-    constexpr int kManyParts = 16;
-    return int64_t{p.batch} * p.num_kv_heads * kManyParts <= traits().multiprocessors;
+  bool has_many_parts(const Problem& p) const {
+    const int many_parts = instance_.team_size == 1 ? 16 : 2;  // A large head's partial results are larger too.
+    return int64_t{p.batch} * p.num_kv_heads * many_parts <= traits().multiprocessors;
   }
 
   /// With many short sequences, a block's prologue and epilogue dominate. More and smaller blocks per SM hide them.
