@@ -1,7 +1,8 @@
 #pragma once
 
 #include "providers/cuda/attention.cuh"
-#include "providers/cuda/nvidia/hopper.cuh"
+#include "providers/cuda/nvidia/mma.cuh"
+#include "providers/cuda/nvidia/team_barrier.cuh"
 #include "providers/cuda/nvidia/widen_float8.cuh"
 
 // The building blocks of FlashAttention-2-style attention on mma.sync. The query heads of a GQA group are packed into
@@ -230,7 +231,7 @@ class WarpRows {
       for (int j = 0; j < kOwnKeys / 8; ++j) {
         of_teams[team][slice()][first_own_key() / 8 + j][lane_] = {own[j][0], own[j][1], own[j][2], own[j][3]};
       }
-      kTeam == kWarps ? __syncthreads() : sync_threads(1 + team, kTeam * kWarpSize);
+      sync_team<kTeam, kWarps / kTeam>();
 #pragma unroll
       for (int j = 0; j < kKeys / 8; ++j) {
         float4 sum = of_teams[team][0][j][lane_];

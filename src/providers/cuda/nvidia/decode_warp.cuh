@@ -1,8 +1,8 @@
 #pragma once
 
 #include "providers/cuda/nvidia/fast_tanh.cuh"
-#include "providers/cuda/nvidia/hopper.cuh"
 #include "providers/cuda/nvidia/new_token.cuh"
+#include "providers/cuda/nvidia/team_barrier.cuh"
 #include "providers/cuda/nvidia/widen_float8.cuh"
 
 // One warp's work in decode attention: loading tiles of 16 keys, the online softmax over them, and merging partial
@@ -257,7 +257,7 @@ class WarpAttention {
   /// Every member adds in the same order, so all of them get the same softmax.
   __device__ float4 sum_over_team(typename L::Warp* team, int parity, float4 own) const {
     team[L::member()].scores[parity][lane_] = own;
-    sync_threads(1 + L::team(), L::kTeam * kWarpSize);
+    sync_team<L::kTeam, kMostWarps / L::kTeam>();
     float4 sum = team[0].scores[parity][lane_];
 #pragma unroll
     for (int member = 1; member < L::kTeam; ++member) {
