@@ -45,7 +45,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   TileLoader<T, kDim> loader(p, sequence, first_tile);
   if (first_tile < end_tile) loader.start_next(tiles[first_tile % 2]);
   const int warp_row = first_row + static_cast<int>(threadIdx.x / kWarpSize) / kTeam * kWarpRows;
-  WarpRows<T, kDim, kTeam> warp(p, sequence, warp_row);
+  WarpRows<T, kDim, kTeam> warp(p, sequence, warp_row, [&](int token, int head) {
+    return p.q.at<T>(blockIdx.z, sequence.first_query + token, head);
+  });
   for (int tile = first_tile; tile < end_tile; ++tile) {
     await_copies();
     loader.widen(tiles[tile % 2]);
@@ -76,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto load_up_to = [&](int end) {
 #pragma unroll 1
     for (; loaded < end; ++loaded) {
-      if (loaded < count) loader.start_next(tiles[loaded % kDeepStages]);
+      if (loaded < count) loader.template start_next</*kMayBeFloat8=*/false>(tiles[loaded % kDeepStages]);
       commit_copies();
     }
   };
@@ -89,10 +91,11 @@ __global__ void __launch_bounds__(kThreads)
   token.make(shared_token);
   __syncthreads();
   token.write_back(shared_token);
+  WarpRows<T, kDim, kWarps> warp(p, sequence, 0,
+                                 [&](int, int head) { return shared_token.heads[head - queries[0].head]; });
   __syncthreads();
 
   load_up_to(kDeepStages - 1);
-  WarpRows<T, kDim, kWarps> warp(p, sequence, 0);
   for (int tile = 0; tile < count; ++tile) {
     await_copy_groups<kDeepStages - 2>();
     __syncthreads();

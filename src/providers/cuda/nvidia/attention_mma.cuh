@@ -54,8 +54,13 @@ class TileLoader {
     look_up();
   }
 
+  template <bool kMayBeFloat8 = true>
   __device__ void start_next(Tile<T, kDim>& tile) {
-    p_.has_float8_cache ? copy<uint8_t>(tile, copy_narrow) : copy<T>(tile, copy_async);
+    if (kMayBeFloat8 && p_.has_float8_cache) {
+      copy<uint8_t>(tile, copy_narrow);
+    } else {
+      copy<T>(tile, copy_async);
+    }
     key_ += kTileKeys<kDim>;
     look_up();
   }
@@ -131,7 +136,9 @@ class WarpRows {
  public:
   static constexpr int kKeys = kTileKeys<kDim>;
 
-  __device__ WarpRows(const Problem& problem, const Problem::Sequence& sequence, int first_row)
+  /// `query_of(token, head)` gives the address of a query.
+  template <class QueryOf>
+  __device__ WarpRows(const Problem& problem, const Problem::Sequence& sequence, int first_row, const QueryOf& query_of)
       : p_(problem), s_(sequence) {
     seen_by_all_ = {p_.visible_keys(s_, (first_row + kWarpRows - 1) / p_.group_size()).first,
                     p_.visible_keys(s_, first_row / p_.group_size()).end};
@@ -140,7 +147,7 @@ class WarpRows {
       const int row = first_row + lane_ / 4 + 8 * half;
       token_[half] = row / p_.group_size();
       head_[half] = static_cast<int>(blockIdx.y) * p_.group_size() + row % p_.group_size();
-      const T* query = p_.q.at<T>(blockIdx.z, s_.first_query + token_[half], head_[half]);
+      const T* query = query_of(token_[half], head_[half]);
 #pragma unroll
       for (int chunk = 0; chunk < kSliceDim / kChunk; ++chunk) {
         const int d = slice() * kSliceDim + chunk * kChunk + lane_ % 4 * 2;
