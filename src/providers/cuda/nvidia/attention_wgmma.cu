@@ -62,6 +62,7 @@ class Consumer {
     shared_.key_ring.await_full(0);
     score(0);
     await_products<0>();
+    release_held_queries();
     exponentiate(0);
     round_weights();
     bool has_sums = false;
@@ -153,11 +154,13 @@ class Consumer {
       const int thread = consumer_thread();
 #pragma unroll
       for (int d = 0; d < kDim / 16; ++d) load_matrices<false>(queries_[d], matrices_in(shared_.queries, thread, d));
-      fence_async_proxy();
-      __syncwarp();
-      shared_.query_ring.release(round_);
     }
     return end_tile_ != 0;
+  }
+
+  /// After a task's first scores, which show that its queries have reached the registers.
+  __device__ void release_held_queries() {
+    if constexpr (kHoldsQueries) shared_.query_ring.release(round_);
   }
 
   __device__ void score(int step) {
@@ -293,6 +296,7 @@ class Consumer {
   /// contiguous bytes.
   __device__ void write_results(float2 own_totals) {
     const Task task = shared_.tasks[(round_ - 1) % kStages];
+    release_held_queries();
     shared_.task_ring.release_alone(round_ - 1);
     const auto scale_for = [&](float own_total) {
       const float total = warp_reduce<4>(own_total, Sum());
