@@ -349,7 +349,7 @@ TEST(Card, FillsItsSharedMemoryWithDecodeAttention) {
     int per_sm_for_a_batch;
   };
   const Blocks expected =
-      std::map<int, Blocks>{{100, {5, 5, 1}}, {164, {8, 4, 2}}, {228, {8, 6, 2}}}.at(card->shared_kib_per_sm);
+      std::map<int, Blocks>{{100, {6, 6, 1}}, {164, {8, 4, 2}}, {228, {8, 6, 2}}}.at(card->shared_kib_per_sm);
   const auto launched = [](int64_t sequences) {
     Step step(kQwen3Moe, sequences);
     step.decode(32768);
