@@ -74,7 +74,7 @@ __device__ Share find_share(const Params& params, int team_size) {
 #pragma unroll 8
   for (int first = 0; first < p.batch; first += kWarpSize) total += count_tiles(first + lane);
   total = warp_reduce(total, Sum());
-  float size = fmaxf(static_cast<float>(kLeastTiles / team_size), total / params.wanted_shares);
+  float size = fmaxf(static_cast<float>(kLeastTiles) / static_cast<float>(team_size), total / params.wanted_shares);
   // One block merges a sequence's splits, and should not have to read more than a split does.
   if (team_size > 1) size = fmaxf(size, sqrtf(total / p.batch * p.group_size() / kTileKeys));
   const float parts_of_tile = 1 / size;

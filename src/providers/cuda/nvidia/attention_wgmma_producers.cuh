@@ -157,13 +157,13 @@ __device__ void widen_tiles(const Problem& p, const Task& task, const ops::Heads
     const auto place = lane_index() * kPageMultiple < rows
                            ? p.locate(task.index, task.sequence.first_key + first_key + lane_index() * kPageMultiple)
                            : Problem::Place{};
-    const uint8_t* own_piece = cache.at<uint8_t>(place.block, place.row, task.kv_head);
+    const auto* first = static_cast<const uint8_t*>(cache.data);
+    const int64_t own_piece = cache.at<uint8_t>(place.block, place.row, task.kv_head) - first;
     Barrier& full = ring.await_empty(step);
     Tile& target = tiles[step % kStages];
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_piece), piece);
-      const uint8_t* source = reinterpret_cast<const uint8_t*>(address) + lane_row * cache.row_stride + lane_dim;
+      const uint8_t* source = first + __shfl_sync(kAllLanes, own_piece, piece) + lane_row * cache.row_stride + lane_dim;
 #pragma unroll
       for (int row = piece * kPageMultiple; row < (piece + 1) * kPageMultiple; row += kRowsAtOnce) {
 #pragma unroll
