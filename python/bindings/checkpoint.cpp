@@ -45,7 +45,8 @@ void bind_checkpoint(nb::module_& module) {
   module.def("check_config", &check_model);
   module.def("locate_gguf", &gguf::locate);
   module.def("read_gguf_metadata", [](const std::filesystem::path& file, const std::string& prefix) {
-    return gguf::read(file).keys_under(prefix).dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+    const Json keys = gguf::read(file, prefix).keys_under(prefix);
+    return keys.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
   });
   set_torch_file_reader(read_with_pytorch);
 }

@@ -59,7 +59,7 @@ class HeaderReader {
   }
 
   std::string string() {
-    const int64_t length = count("the length of a string", kMaxHeaderBytes);
+    const int64_t length = string_length();
     return {take(length), static_cast<size_t>(length)};
   }
 
@@ -71,7 +71,7 @@ class HeaderReader {
     return name;
   }
 
-  Json value() {
+  Json value(bool keeps_items) {
     constexpr uint32_t kArray = 9;
     const auto type = number<uint32_t>();
     if (type != kArray) return scalar(type);
@@ -79,11 +79,23 @@ class HeaderReader {
     const int64_t length = count("the length of an array", values_left_);
     values_left_ -= length;
     Json items = Json::array();
-    for (int64_t i = 0; i < length; ++i) items.push_back(scalar(item_type));
+    for (int64_t i = 0; i < length; ++i) keeps_items ? items.push_back(scalar(item_type)) : skip(item_type);
     return items;
   }
 
  private:
+  static constexpr uint32_t kString = 8;
+
+  void skip(uint32_t type) {
+    if (type == kString) {
+      take(string_length());
+    } else {
+      scalar(type);
+    }
+  }
+
+  int64_t string_length() { return count("the length of a string", kMaxHeaderBytes); }
+
   Json scalar(uint32_t type) {
     // clang-format off
     switch (type) {
@@ -95,7 +107,7 @@ class HeaderReader {
       case 5: return number<int32_t>();
       case 6: return number<float>();
       case 7: return number<uint8_t>() != 0;
-      case 8: return string();
+      case kString: return string();
       case 10: return number<uint64_t>();
       case 11: return number<int64_t>();
       case 12: return number<double>();
@@ -162,7 +174,7 @@ int64_t whole_number(const Contents& contents, const char* key, int64_t fallback
   return value;
 }
 
-Contents read_part(const std::filesystem::path& path) {
+Contents read_part(const std::filesystem::path& path, std::string_view wanted) {
   const auto file = std::make_shared<const File>(path);
   HeaderReader header(*file);
   require(file->size() >= 4 && std::memcmp(header.number<std::array<char, 4>>().data(), "GGUF", 4) == 0,
@@ -176,7 +188,7 @@ Contents read_part(const std::filesystem::path& path) {
   for (int64_t i = 0; i < num_keys; ++i) {
     const std::string key = header.name();
     require(!contents.metadata.contains(key), "{} is damaged: it has the key {} twice", file->name(), key);
-    contents.metadata[key] = header.value();
+    contents.metadata[key] = header.value(!key.starts_with("tokenizer.") || key.starts_with(wanted));
   }
   for (int64_t i = 0; i < num_tensors; ++i) contents.tensors.push_back(read_tensor(header, *file));
 
@@ -236,16 +248,16 @@ std::optional<std::filesystem::path> locate(const std::filesystem::path& model) 
   return names.empty() ? std::nullopt : std::optional(model / *names.begin());
 }
 
-Contents read(const std::filesystem::path& path) {
-  Contents given = read_part(path);
+Contents read(const std::filesystem::path& path, std::string_view wanted) {
+  Contents given = read_part(path, wanted);
   const int64_t count = whole_number(given, "split.count", 1, kMaxParts);
   if (count <= 1) return given;
   const std::string suffix = part_suffix(whole_number(given, "split.no", 0, count - 1), count);
   require(given.file.ends_with(suffix), "{} is part of a split file, so its name must end in {}", given.file, suffix);
   const std::string stem = given.file.substr(0, given.file.size() - suffix.size());
-  Contents whole = read_part(stem + part_suffix(0, count));
+  Contents whole = read_part(stem + part_suffix(0, count), wanted);
   for (int64_t index = 1; index < count; ++index) {
-    Contents part = read_part(stem + part_suffix(index, count));
+    Contents part = read_part(stem + part_suffix(index, count), wanted);
     require(whole_number(part, "split.no", 0, kMaxParts) == index, "{} is not part {} of the model", part.file,
             index + 1);
     std::ranges::move(part.tensors, std::back_inserter(whole.tensors));

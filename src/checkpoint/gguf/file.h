@@ -22,7 +22,8 @@ struct Contents {
 /// `model` itself if it is a file. For a folder with no other weights, its one model in GGUF. Otherwise nothing.
 std::optional<std::filesystem::path> locate(const std::filesystem::path& model);
 
-/// `path` may be any part of a split file.
-Contents read(const std::filesystem::path& path);
+/// `path` may be any part of a split file. The tokenizer's arrays are nearly all of a header, so they are checked but
+/// left empty unless their key starts with `wanted`. The default is the one that the config needs.
+Contents read(const std::filesystem::path& path, std::string_view wanted = "tokenizer.ggml.tokens");
 
 }  // namespace tenon::gguf
