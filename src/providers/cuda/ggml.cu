@@ -140,16 +140,20 @@ struct Experts : Kernel<ops::GgmlExperts> {
 
   template <class T, int kParts>
   void multiply(const Op& args, const ExpertProduct<T, kParts>& product, const Launch& launch) const {
-    const auto part = [&](const ops::GgmlMatrix& stack, int64_t offset) {
+    using Part = ExpertPart<float, BlockWeights<T>>;
+    const auto input_for = [&](const ops::GgmlMatrix& stack, int64_t offset) {
       const int64_t rows = kParts == 2 ? args.topk_ids.shape[0] : args.topk_ids.numel();
       std::byte* const memory = launch.workspace + inputs_offset + offset;
-      return ExpertPart<float, BlockWeights<T>>{
-          rounded_for(stack, product.input, rows, product.input_stride, memory, launch), BlockWeights<T>(stack), 0,
-          product.columns};
+      return rounded_for(stack, product.input, rows, product.input_stride, memory, launch);
     };
-    const auto first = part(kParts == 2 ? args.gates() : args.downs(), 0);
-    launch_quantized_experts(product, first, kParts == 2 ? part(args.ups(), gates_bytes) : first,
-                             activation_named(args.activation), launch);
+    const ops::GgmlMatrix firsts = kParts == 2 ? args.gates() : args.downs();
+    const ops::GgmlMatrix lasts = kParts == 2 ? args.ups() : args.downs();
+    const Activations<float> input = input_for(firsts, 0);
+    const bool shares_input = (firsts.format == nullptr) == (lasts.format == nullptr);
+    launch_quantized_experts(
+        product, Part{input, BlockWeights<T>(firsts), 0, product.columns},
+        Part{shares_input ? input : input_for(lasts, gates_bytes), BlockWeights<T>(lasts), 0, product.columns},
+        activation_named(args.activation), launch);
   }
 
   void run(const Op& args, const Launch& launch) const {
