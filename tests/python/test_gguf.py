@@ -108,7 +108,8 @@ class RoundedInputs(torch.overrides.TorchFunctionMode):
 
 
 def assert_errs_no_more_than_int8(file, judge_folder, device="cpu", **options):
-    results = generate(open_llm(file, device, dtype="float32", **options), random_prompts(150, 151), 4)
+    # Both errors are rounding noise. Over 300 tokens their ratio varies by up to a tenth, so this takes 2,000.
+    results = generate(open_llm(file, device, dtype="float32", **options), random_prompts(*range(150, 163)), 4)
     judge = open_judge(judge_folder)
     judge.set_experts_implementation("eager")
 
