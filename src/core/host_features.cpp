@@ -24,13 +24,13 @@ bool has_int8_dot_product(int vector_bits) {
 
 bool enable_amx() {
   // Older system headers have no names for these.
-  constexpr unsigned kTilesAndBFloat16 = 1U << 24 | 1U << 22;
+  constexpr unsigned kInt8TilesAndBFloat16 = 1U << 25 | 1U << 24 | 1U << 22;
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
   unsigned unused = 0;
   unsigned features = 0;
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
-  return (features & kTilesAndBFloat16) == kTilesAndBFloat16 &&
+  return (features & kInt8TilesAndBFloat16) == kInt8TilesAndBFloat16 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #else

@@ -154,6 +154,7 @@ void add_ggml(Registry& registry) {
   registry.add_native<GetRows>(kDevice);
   add_products<0>(registry);
   if (ggml_multipliers().size() > 1) add_products<1>(registry);
+  if (ggml_multipliers().size() > 2) add_products<2>(registry);
 }
 
 }  // namespace tenon::cpu

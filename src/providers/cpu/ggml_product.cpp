@@ -1,9 +1,11 @@
 #include "providers/cpu/ggml_product.h"
 
 #include <bit>
+#include <optional>
 
 #include "core/host_features.h"
 #include "core/kernel_tier.h"
+#include "providers/cpu/ggml_amx.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "providers/cpu/ggml_product.cpp"
@@ -103,13 +105,97 @@ HWY_NOINLINE void multiply_unpacked(Tile tile, const std::byte* unpacked) {
   }
 }
 
+/// Prefetches the next piece of weights to L2, a share for each row that is multiplied by the present one.
+struct NextPiece {
+  void prefetch_for(int64_t more_rows) {
+    for (rows_done += more_rows; line * rows < lines * rows_done; ++line) {
+      for (int i = 0; i < streams; ++i) __builtin_prefetch(starts[i] + line * kCacheLineBytes, 0, 2);
+    }
+  }
+
+  int64_t streams;  ///< The planes that it lies in.
+  int64_t lines;    ///< In each of them.
+  int64_t rows;
+  const uint8_t* starts[GgmlPlanes::kCount] = {};
+  int64_t rows_done = 0;
+  int64_t line = 0;
+};
+
+#if HWY_TARGET <= HWY_AVX3
+/// The integer sums of one group after another, for tile after tile of 16 rows. AMX runs ahead of their reader, which
+/// hides the latency of its products and its stores.
+template <class Unpacked>
+class AmxSums {
+ public:
+  using Exact = Ints[AmxInt8::kRows][1];
+
+  HWY_INLINE AmxSums(const Tile& tile, int64_t rows, const Unpacked* weights)
+      : tile_(tile),
+        weights_(weights),
+        rows_(tile.rows),
+        count_(rows / AmxInt8::kRows * tile.blocks * kGrouping.groups) {
+    for (int i = 0; i < AmxInt8::kTurns; ++i) step();
+  }
+
+  HWY_INLINE const Exact& next() {
+    step();
+    return saved_[(turn_ - 1) % AmxInt8::kTurns];
+  }
+
+ private:
+  static constexpr Grouping kGrouping = Unpacked::kGrouping;
+  static constexpr uint64_t kLag = 2;  ///< Turns from a product to its store.
+
+  HWY_INLINE void step() {
+    if (turn_ - kLag < count_) AmxInt8::save(turn_ - kLag, saved_[(turn_ - kLag) % AmxInt8::kTurns]);
+    if (turn_ < count_) {
+      const uint64_t k = group_ * kGrouping.words * 4;
+      AmxInt8::multiply(turn_, rows_[k / Int8Slice::kSize * tile_.slice_stride].values + k % Int8Slice::kSize,
+                        sizeof(Int8Slice), weights_[group_ / kGrouping.groups].group_codes(group_ % kGrouping.groups));
+      if (++group_ == tile_.blocks * kGrouping.groups) {
+        group_ = 0;
+        rows_ += AmxInt8::kRows;
+      }
+    }
+    ++turn_;
+  }
+
+  Tile tile_;
+  const Unpacked* weights_;
+  const Int8Slice* rows_;
+  uint64_t count_;
+  uint64_t turn_ = 0;
+  uint64_t group_ = 0;
+  Exact saved_[AmxInt8::kTurns];
+};
+
+template <class Unpacked>
+HWY_NOINLINE void multiply_on_amx(Tile tile, int64_t rows, const std::byte* unpacked, NextPiece& next_piece) {
+  constexpr uint64_t kPerSlice = Int8Slice::kSize / Unpacked::kGrouping.weights();
+  const auto* const weights = reinterpret_cast<const Unpacked*>(unpacked);
+  AmxSums<Unpacked> exact(tile, rows, weights);
+  for (int64_t row = 0; row < rows; row += AmxInt8::kRows) {
+    next_piece.prefetch_for(AmxInt8::kRows);
+    for (uint64_t block = 0; block < tile.blocks; ++block) {
+      BlockProduct<FastDot, 1, AmxInt8::kRows, Unpacked> product(
+          weights[block], 0, tile.rows + row + block / kPerSlice * tile.slice_stride, block % kPerSlice);
+#pragma GCC unroll 1
+      for (int64_t g = 0; g < Unpacked::kGrouping.groups; ++g) product.add_group(g, exact.next());
+      product.add_to(tile.sums + row * Sums::kStride, Sums::kStride);
+    }
+  }
+}
+#endif
+
 /// The microkernels of one format. All give a row the same bits.
 struct Microkernels {
-  /// Sets one row's sums. The last two add to the sums.
+  /// Sets one row's sums. Those that take unpacked weights add to the sums.
   void (*stream)(Tile, GgmlPlanes, uint64_t first_block);
   void (*unpack)(GgmlPlanes, uint64_t first_block, int64_t blocks, std::byte* target);
   void (*whole_tile)(Tile, const std::byte* unpacked);
   void (*one_row)(Tile, const std::byte* unpacked);
+  /// For a multiple of 16 rows. Null if AMX does not suit the format.
+  void (*amx_tiles)(Tile, int64_t rows, const std::byte* unpacked, NextPiece&) = nullptr;
 };
 
 template <class AnyDot, int kFormat>
@@ -124,6 +210,9 @@ constexpr Microkernels microkernels() {
   Microkernels kernels{nullptr, unpack<Packed>, multiply_unpacked<Dot, kChain, Unpacked, kTileRows>,
                        multiply_unpacked<Dot, kChain, Unpacked, 1>};
   if constexpr (kStreamedRows > 0) kernels.stream = stream<Dot, kChain, Packed>;
+#if HWY_TARGET <= HWY_AVX3
+  if constexpr (4 * kWords == AmxInt8::kDepth) kernels.amx_tiles = multiply_on_amx<Unpacked>;
+#endif
   return kernels;
 }
 
@@ -156,7 +245,7 @@ class PanelProduct {
         first_column_(block.columns.first - skipped_),
         planes_(GgmlPlanes::of(weight.values)) {}
 
-  Sums run() const {
+  Sums run(bool uses_amx) const {
     if (is_packed_ && rows_ <= kStreamedRows) {
       for (int64_t column = 0; column < columns_; column += kGgmlPanelRows) {
         for (int64_t row = 0; row < rows_; ++row) {
@@ -166,7 +255,12 @@ class PanelProduct {
       }
     } else {
       for (int64_t row = 0; row < rows_; ++row) std::fill_n(sums(row, 0), round_up(columns_, kGgmlPanelRows), 0.0F);
-      for (Piece piece{0, 0}; exists(piece); piece = after(piece)) multiply(piece);
+      const int64_t amx_rows = uses_amx && kernels_.amx_tiles != nullptr ? rows_ - rows_ % AmxInt8::kRows : 0;
+#if HWY_TARGET <= HWY_AVX3
+      std::optional<AmxInt8> registers;
+      if (amx_rows > 0) registers.emplace();
+#endif
+      for (Piece piece{0, 0}; exists(piece); piece = after(piece)) multiply(piece, amx_rows);
     }
     return {scratch_.sums + skipped_};
   }
@@ -202,27 +296,27 @@ class PanelProduct {
     kernels_.unpack(staging, 0, blocks, scratch_.slice);
   }
 
-  void multiply(Piece piece) const {
+  void multiply(Piece piece, int64_t amx_rows) const {
     const int64_t blocks = std::min(piece_blocks_, blocks_ - piece.block);
     unpack(piece, blocks);
 
-    // Each row prefetches its share of the next piece, which lies in two planes or in all four.
     const int64_t streams = std::min<int64_t>(piece_blocks_, GgmlPlanes::kCount);
     const int64_t lines =
         is_packed_ ? ceil_div(piece_blocks_ / streams * format_.bytes * kGgmlPanelRows, kCacheLineBytes) : 0;
     const int64_t next = exists(after(piece)) ? index_of(after(piece)) : index_of(piece) + blocks;
-    const uint8_t* ahead[GgmlPlanes::kCount];
-    for (int i = 0; i < GgmlPlanes::kCount; ++i) ahead[i] = planes_.block(next + i % streams, format_.bytes);
+    NextPiece ahead{streams, lines, rows_};
+    for (int i = 0; i < streams; ++i) ahead.starts[i] = planes_.block(next + i, format_.bytes);
 
     const Int8Slice* const slices = left_ + piece.block * format_.weights / Int8Slice::kSize * slice_stride_;
-    for (int64_t row = 0, line = 0; row < rows_;) {
-      const Tile tile{slices + row, slice_stride_, static_cast<uint64_t>(blocks), sums(row, piece.column)};
+    const auto tile_at = [&](int64_t row) {
+      return Tile{slices + row, slice_stride_, static_cast<uint64_t>(blocks), sums(row, piece.column)};
+    };
+    if (amx_rows > 0) kernels_.amx_tiles(tile_at(0), amx_rows, scratch_.slice, ahead);
+    for (int64_t row = amx_rows; row < rows_;) {
       const bool is_whole = row + kTileRows <= rows_;
+      ahead.prefetch_for(is_whole ? kTileRows : 1);
+      (is_whole ? kernels_.whole_tile : kernels_.one_row)(tile_at(row), scratch_.slice);
       row += is_whole ? kTileRows : 1;
-      for (; line * rows_ < lines * row; ++line) {
-        for (int i = 0; i < streams; ++i) __builtin_prefetch(ahead[i] + line * kCacheLineBytes, 0, 2);
-      }
-      (is_whole ? kernels_.whole_tile : kernels_.one_row)(tile, scratch_.slice);
     }
   }
 
@@ -269,10 +363,11 @@ void quantize_run(const float* x, int run, Int8Slice& slice) {
 
 class Multiplier final : public GgmlMultiplier {
  public:
-  Multiplier(std::string name, const MicrokernelTable& kernels) : name_(std::move(name)), kernels_(&kernels) {}
+  Multiplier(std::string name, const MicrokernelTable& kernels, bool uses_amx = false)
+      : name_(std::move(name)), kernels_(&kernels), uses_amx_(uses_amx) {}
 
   std::string_view name() const override { return name_; }
-  int64_t tile_rows() const override { return kTileRows; }
+  int64_t tile_rows() const override { return uses_amx_ ? AmxInt8::kRows : kTileRows; }
 
   void set_row(const Left& left, int64_t row, const void* values, DType dtype) const override {
     Int8Slice* const slice = reinterpret_cast<Int8Slice*>(left.data) + row;
@@ -287,12 +382,13 @@ class Multiplier final : public GgmlMultiplier {
 
   Sums multiply(const Left& left, const ops::GgmlMatrix& weight, const Block& block, Scratch& scratch) const override {
     const auto index = std::ranges::find(kBlockFormats, weight.format->id, &BlockFormat::id) - kBlockFormats.begin();
-    return PanelProduct((*kernels_)[index], left, weight, block, scratch).run();
+    return PanelProduct((*kernels_)[index], left, weight, block, scratch).run(uses_amx_);
   }
 
  private:
   std::string name_;
   const MicrokernelTable* kernels_;
+  bool uses_amx_;
 };
 
 }  // namespace
@@ -304,7 +400,11 @@ std::vector<const GgmlMultiplier*> usable_multipliers() {
   static const int8::Multiplier fast(text("{}{}", kTarget, HWY_TARGET == HWY_NEON ? "dot" : "vnni"),
                                      int8::kMicrokernels<int8::FastDot>);
   constexpr KernelTier kPlainTier = kLanes == 16 ? KernelTier::kAvx512 : KernelTier::kAvx2;
-  if (kernel_tier() > kPlainTier && has_int8_dot_product(/*vector_bits=*/32 * kLanes)) usable.push_back(&fast);
+  if (kernel_tier() > kPlainTier && has_int8_dot_product(/*vector_bits=*/32 * kLanes)) {
+    static const int8::Multiplier amx("amx", int8::kMicrokernels<int8::FastDot>, /*uses_amx=*/true);
+    if (kLanes == 16 && is_usable(Unit::kAmx)) usable.push_back(&amx);
+    usable.push_back(&fast);
+  }
 #endif
 #if HWY_TARGET > HWY_AVX3
   static const int8::Multiplier plain(std::string(kTarget), int8::kMicrokernels<int8::PlainDot>);

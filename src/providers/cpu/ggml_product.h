@@ -37,7 +37,7 @@ class GgmlMultiplier {
                         Scratch& scratch) const = 0;
 };
 
-/// Those that the processor and TENON_KERNELS allow, the fastest first. There are one or two.
+/// Those that the processor and TENON_KERNELS allow, the fastest first. There are one to three.
 std::vector<const GgmlMultiplier*> ggml_multipliers();
 
 }  // namespace tenon::cpu

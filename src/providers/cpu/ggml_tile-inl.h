@@ -169,6 +169,7 @@ class UnpackedBlock {
   }
 
   HWY_INLINE Words codes(int64_t word, int64_t v) const { return codes_[word][v]; }
+  HWY_INLINE const void* group_codes(uint64_t g) const { return codes_[g * kGrouping.words]; }
   HWY_INLINE Reals scales(int64_t g, int64_t v) const { return scales_[g][v]; }
   HWY_INLINE Reals mins(int g, int64_t v) const { return mins_[g][v]; }
   HWY_INLINE Reals d(int64_t v) const { return d_[v]; }
@@ -197,10 +198,15 @@ class BlockProduct {
     Ints exact[kRows][kVectors] = {};
 #pragma GCC unroll 8
     for (int word = 0; word < kGrouping.words; word += kChain) add_chain(exact, g * kGrouping.words + word);
+    add_group(g, exact);
+  }
+
+  /// For a group whose integer sums are known.
+  HWY_INLINE void add_group(int64_t g, const Ints (&exact)[kRows][kVectors]) {
     const int64_t run = (block_ * kGrouping.weights() + g * kGrouping.words * 4) / kInputRun;
 #pragma GCC unroll 2
     for (int v = 0; v < kVectors; ++v) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int r = 0; r < kRows; ++r) {
         const Reals scaled = __builtin_convertvector(exact[r][v], Reals) * Reals(broadcast(&rows_[r].scales[run]));
         if constexpr (kGrouping.is_long()) {
@@ -222,7 +228,7 @@ class BlockProduct {
       d[v] = weights_.d(first_vector_ + v);
       offset[v] = weights_.offset(first_vector_ + v);
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 2
       for (int v = 0; v < kVectors; ++v) {
