@@ -9,7 +9,8 @@ set(attention_extras
 set(blas blas_classic.cu nvidia/blas_lt.cpp)
 set(experts_extras
   experts_sort.cu nvidia/fused_experts_mma.cu nvidia/fused_experts_mma_few.cu nvidia/fused_experts_wgmma.cu)
-set(ggml CPU ggml.cpp fused_experts.cpp GPU ggml.cu fused_experts.cu EXTRA experts_sort.cu)
+set(ggml CPU ggml.cpp fused_experts.cpp GPU ggml.cu fused_experts.cu
+  EXTRA experts_sort.cu nvidia/ggml_packing.cu nvidia/ggml_mma.cu nvidia/ggml_few_rows.cu nvidia/ggml_tiled.cu)
 set(linear_extras
   nvidia/linear_mma.cu nvidia/linear_mma_tiled.cu nvidia/linear_wgmma.cu nvidia/linear_wgmma_streaming.cu)
 set(quantized_extras experts_sort.cu nvidia/quantized_mma.cu nvidia/quantized_staging.cu nvidia/quantized_wgmma.cu)

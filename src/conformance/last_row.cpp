@@ -29,6 +29,7 @@ const std::vector<PerRow>* per_row_tensors(std::string_view op) {
       {"gemma_rms_norm", in_and_out},
       {"ggml_experts", experts},
       {"ggml_mul_mat_a8", {{"out"}, {"X"}}},
+      {"ggml_projection", {{"out"}, {"input"}, {"residual"}}},
       {"linear", in_and_out},
       {"lora_expand", {{"output_tensor"}, {"inputs", 1}, {"token_lora_mapping"}}},
       {"lora_shrink", {{"output_tensor", 1}, {"inputs"}, {"token_lora_mapping"}}},

@@ -1,6 +1,7 @@
 // The blocks of a GGUF file, which the operators read as they are stored.
 #include "models/quantization/methods.h"
 #include "ops/copy.h"
+#include "ops/fused/ggml_projection.h"
 #include "ops/ggml_experts.h"
 #include "ops/ggml_get_rows.h"
 #include "ops/ggml_mul_mat_a8.h"
@@ -38,6 +39,15 @@ class BlockLinear final : public QuantizedLinear {
   void multiply(CallSink& sink, const Tensor& input, const Tensor& bias, const Tensor& out) const override {
     sink.call(
         ops::GgmlMulMatA8{*weights_.values, tiled_ ? tiled_->reorder(sink, input) : input, weights_.type, bias, out});
+  }
+
+  void project(CallSink& sink, const Surroundings& around, const Tensor& input, const Tensor& bias,
+               const Tensor& out) const override {
+    if (tiled_ || (!around.norm && !around.gating)) return QuantizedLinear::project(sink, around, input, bias, out);
+    const AwaitedNorm norm = around.norm.value_or(AwaitedNorm{});
+    sink.call(ops::GgmlProjection{input, norm.residual, norm.weight, norm.epsilon, *weights_.values, weights_.type,
+                                  bias, around.gating.has_value(), out,
+                                  std::string(name_of(around.gating.value_or(Activation::kSilu))), norm.gemma_norm});
   }
 
   void look_up(CallSink& sink, const Tensor& rows, const Tensor& out) const override {

@@ -6,6 +6,8 @@ void add_conv_delta_rule_norm_cluster(Registry& registry);
 void add_gated_delta_rule_mma(Registry& registry);
 void add_quantized_mma(Registry& registry);
 void add_quantized_wgmma(Registry& registry);
+void add_ggml_mma(Registry& registry);
+void add_ggml_packing(Registry& registry);
 }  // namespace tenon::cuda
 
 void tenon_register(tenon::Registry& registry) {
@@ -34,6 +36,8 @@ void tenon_register(tenon::Registry& registry) {
     add_fused_experts_mma_few(registry);
     add_fused_experts_mma(registry);
     add_gated_delta_rule_mma(registry);
+    add_ggml_mma(registry);
+    add_ggml_packing(registry);
   }
   add_listed_kernels(registry);
 }

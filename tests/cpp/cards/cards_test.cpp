@@ -5,9 +5,11 @@
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/fused/add_norm_linear.h"
 #include "ops/fused/conv_delta_rule_norm.h"
+#include "ops/fused/ggml_projection.h"
 #include "ops/fused/quantized_projection.h"
 #include "ops/fused/rope_cache_attention.h"
 #include "ops/fused_experts.h"
+#include "ops/ggml_experts.h"
 #include "ops/quantized_experts.h"
 #include "plan/recorder.h"
 #include "providers/cuda/nvidia/card.h"
@@ -195,6 +197,20 @@ class Step {
                                .out = rows(m_.hidden)});
   }
 
+  /// The MLP or the experts, in GGUF's blocks of this type.
+  void gguf_mlp(int64_t type) {
+    const auto blocks = [&](const Dims& shape) { return tensor(find_block_format(type)->stored_shape(shape), kUInt8); };
+    if (m_.experts > 0) {
+      const Tensor gates = blocks({m_.experts, m_.inner, m_.hidden});
+      return call(ops::GgmlExperts{rows(m_.hidden), gates, gates, blocks({m_.experts, m_.hidden, m_.inner}),
+                                   tensor({tokens_, 8}, kFloat32), tensor({tokens_, 8}, kInt32), type, type, type,
+                                   "silu", rows(m_.hidden)});
+    }
+    call(ops::GgmlProjection{rows(m_.hidden), rows(m_.hidden), tensor({m_.hidden}), 1e-6,
+                             blocks({2 * m_.inner, m_.hidden}), type, Tensor(), /*gated=*/true, rows(m_.inner)});
+    call(ops::GgmlMulMatA8{blocks({m_.hidden, m_.inner}), rows(m_.inner), type, {}, rows(m_.hidden)});
+  }
+
   /// Of each call, the kernel that multiplies or attends, which is the last of its provider's.
   std::vector<std::string> kernels;
   std::vector<Launched> launches;
@@ -340,6 +356,15 @@ TEST(Card, KeepsQuantizedWeightsOnTensorCores) {
                 {{tokens, true, format == kUInt8 ? general : "quantized_wgmma_kernel", general}});
   }
   expect_pins(kModels, [](Step& step) { step.quantized_mlp(kInt32, 32); }, {{tokens, true, general, general}});
+}
+
+TEST(Card, GivesGgufBlocksTheirKernels) {
+  for (const BlockFormat& format : kBlockFormats) {
+    SCOPED_TRACE(format.name);
+    expect_pins({kQwen3, kLlama, kQwen3Moe}, [&](Step& step) { step.gguf_mlp(format.id); },
+                {{{1}, true, "ggml_few_rows_kernel", "ggml_few_rows_kernel"},
+                 {{8, 32, 128, 4096}, true, "ggml_tiled_kernel", "ggml_tiled_kernel"}});
+  }
 }
 
 TEST(Card, FillsItsSharedMemoryWithDecodeAttention) {
