@@ -89,6 +89,8 @@ BlockProduct product_of(const Op& args, PackedWeights& weights) {
 Refusal refusal_for(const ops::GgmlMulMatA8& args) { return refusal_for_blocks(args.matrix()); }
 
 Refusal refusal_for(const ops::GgmlProjection& args) {
+  // A norm's last bit can move an activation by a whole step of int8, which is more than float32's tolerance.
+  if (args.residual && args.out.dtype == DType::kFloat32) return "fuses a norm only in float16 and bfloat16";
   if (args.residual && !have_wide_rows(args.input, args.residual, args.norm_weight)) {
     return "needs rows aligned to 16 bytes";
   }
