@@ -181,6 +181,11 @@ def test_the_commands_take_a_file(small):
     assert scores(generate(open_llm(small, load_format="dummy"), random_prompts(9))[0]).isfinite().all()
 
 
+def test_every_call_passes_verify(sources, tmp_path, device):
+    write_gguf(sources("llama"), tmp_path / "model.gguf", lambda name: "Q6_K" if "attn_v" in name else "Q4_K")
+    run_tenon("verify", tmp_path / "model.gguf", f"--device={device}", "--max-tokens=3", "--strict")
+
+
 def with_type(data, tensor, number):
     at = data.index(tensor.encode()) + len(tensor) + 4 + 2 * 8
     return data[:at] + struct.pack("<I", number) + data[at + 4 :]
