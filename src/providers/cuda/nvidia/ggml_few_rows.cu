@@ -197,7 +197,7 @@ bool FewRowsProduct::takes(const BlockProduct& product, int block_rows) {
 
 void FewRowsProduct::run(const BlockProduct& product, const Launch& launch) const {
   const bool is_experts = product.is_experts();
-  const Sizes sizes = sizes_for(product, is_experts ? 1 : product.rows);
+  const Sizes sizes = sizes_for(product, is_experts ? kMostRows : product.rows);
   const dim3 blocks(sizes.blocks + (product.norm.is_applied ? 1 : 0), is_experts ? product.num_expert_tiles : 1);
   const auto kernel = ggml_few_rows_kernel;
   reserve_shared_memory(kernel, available_shared_memory(kernel));

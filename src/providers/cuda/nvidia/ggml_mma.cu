@@ -231,7 +231,6 @@ class ExpertProducts {
   std::array<BlockProduct, 3> products_;
 };
 
-/// Each (token, expert) pair is a GEMV.
 class FewExperts : public Kernel<ops::GgmlExperts> {
  public:
   static constexpr std::string_view kName = "ggml_few_rows_kernel";
@@ -242,21 +241,24 @@ class FewExperts : public Kernel<ops::GgmlExperts> {
     if (Refusal refusal = ExpertProducts::refusal_for(args)) return refusal;
     if (args.topk_ids.numel() == 0) return "needs rows";
     if (args.topk_ids.numel() > kMostChoices) return text("is for at most {} (token, expert) pairs", kMostChoices);
-    const ExpertProducts products(args, /*tile_rows=*/1);
+    const ExpertProducts products(args, kTileRows);
     for (const BlockProduct& product : products.all()) {
-      if (!FewRowsProduct::takes(product, 1)) return "is for shorter rows";
+      if (!FewRowsProduct::takes(product, kTileRows)) return "is for shorter rows";
     }
     return {};
   }
 
-  explicit FewExperts(const Op& args) { workspace_bytes = ExpertProducts(args, /*tile_rows=*/1).workspace_bytes(); }
+  explicit FewExperts(const Op& args) { workspace_bytes = ExpertProducts(args, kTileRows).workspace_bytes(); }
 
   void run(const Op& args, const Launch& launch) const {
-    ExpertProducts(args, /*tile_rows=*/1)
-        .run(launch, [&](int /*index*/, const BlockProduct& product, const Launch& own) { kernel_.run(product, own); });
+    ExpertProducts(args, kTileRows).run(launch, [&](int /*index*/, const BlockProduct& product, const Launch& own) {
+      kernel_.run(product, own);
+    });
   }
 
  private:
+  static constexpr int kTileRows = 2;  ///< The kernel reads sorted tiles, which ExpertSteps does not make of one row.
+
   FewRowsProduct kernel_;
 };
 
