@@ -69,8 +69,8 @@ def main() -> None:
     plain = tenon.LLM(options.shape, **settings)
     llm = tenon.LLM(options.shape, enable_lora=True, max_loras=options.adapters, max_lora_rank=options.rank, **settings)
     with tempfile.TemporaryDirectory() as root:
-        folders = [save_adapter(Path(root, str(i)), model, options.rank) for i in range(options.adapters)]
-        adapters = [tenon.LoRARequest(folder.name, i, folder) for i, folder in enumerate(folders, 1)]
+        folder = save_adapter(Path(root, "adapter"), model, options.rank)  # Each id gets a copy of its own in memory.
+        adapters = [tenon.LoRARequest(str(id_), id_, folder) for id_ in range(1, 1 + options.adapters)]
         none, mixed = [None] * options.requests, [adapters[i % len(adapters)] for i in range(options.requests)]
         cases = {"base": (plain, none), "no adapter": (llm, none), "adapters": (llm, mixed)}
         rounds = [[decode_speed(*case, options.tokens) for case in cases.values()] for _ in range(1 + options.rounds)]

@@ -238,7 +238,8 @@ ops::QuantizedExperts experts(Operands& o, const Format& format, const Dims& siz
 }
 
 void add_mixtures(std::vector<Case>& cases) {
-  const auto add = [&](const Format& format, const Dims& size, std::string_view variant) {
+  const auto add = [&](const Format& format, const Dims& size, std::string_view variant,
+                       double allowance = kMixtureAllowance) {
     const auto make = [=](Operands& o) {
       ops::QuantizedExperts op = experts(o, format, size);
       if (variant == "GELU, in place") {
@@ -253,7 +254,7 @@ void add_mixtures(std::vector<Case>& cases) {
       }
       return op;
     };
-    cases.push_back({text("sizes {}, {}, {}", size, format.name(), variant), make, kMixtureAllowance});
+    cases.push_back({text("sizes {}, {}, {}", size, format.name(), variant), make, allowance});
   };
   for (const int64_t tokens : {1, 19}) {
     add({kInt32, 32}, {tokens, 96, 64, 3, 2}, "SiLU");
@@ -268,10 +269,13 @@ void add_mixtures(std::vector<Case>& cases) {
   }
   // These are small, since any activation that lies near a tie between two float8 may round either way.
   add({kFloat8E4M3, 32, 32}, {3, 64, 64, 2, 2}, "float8 by group");
-  add({kFloat8E4M3, 128, 128}, {1, 256, 128, 3, 2}, "float8 by group");
-  add({kFloat8E4M3}, {9, 32, 16, 2, 2}, "float8 by token");
   add({kFloat8E4M3}, {12, 35, 9, 2, 2}, "float8 by token");
   add({kFloat8E4M3, 0, 0}, {3, 40, 16, 3, 2}, "float8, fixed");
+  // Tensor cores for float8 take these, and their short sums move some activations across a tie.
+  constexpr double kOneFloat8Step = 16;
+  add({kFloat8E4M3, 128, 128}, {1, 256, 128, 3, 2}, "float8 by group", kOneFloat8Step);
+  add({kFloat8E4M3}, {9, 32, 16, 2, 2}, "float8 by token", kOneFloat8Step);
+  add({kFloat8E4M3}, {70, 16, 16, 2, 2}, "float8, fixed", kOneFloat8Step);
 }
 
 }  // namespace

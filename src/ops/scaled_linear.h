@@ -56,7 +56,11 @@ struct ScaledLinear {
     multiply_rows(rows, [&](int64_t n) { return matrix().row(n); }, bias, out);
   }
 
-  void tolerate(Accuracy& accuracy) const { accuracy.sum_length = accuracy.product_length = a.shape[1]; }
+  // Tensor cores for float8 truncate their short sums, by less than bfloat16 rounds.
+  void tolerate(Accuracy& accuracy) const {
+    accuracy.sum_length = accuracy.product_length = a.shape[1];
+    accuracy.rounds_inside = out.dtype == DType::kBFloat16;
+  }
 
   void measure(Meter& meter) const { meter.multiply_adds(static_cast<double>(out.numel()) * a.shape[1]); }
 };

@@ -4,6 +4,8 @@ import peft
 import torch
 import transformers
 
+from support import with_softcap
+
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EVERY_PROJECTION = r".*\.(self_attn|linear_attn|mlp|mlp\.shared_expert)\.(\w+_proj|in_proj_\w+)"
 
@@ -28,7 +30,7 @@ KINDS = {
 def open_base(checkpoint, dtype=torch.float32):
     """As the class that saved it, so that a multimodal model's adapter has its prefixes."""
     (architecture,) = transformers.AutoConfig.from_pretrained(checkpoint).architectures
-    return getattr(transformers, architecture).from_pretrained(checkpoint, dtype=dtype)
+    return with_softcap(getattr(transformers, architecture).from_pretrained(checkpoint, dtype=dtype))
 
 
 def save_adapter(folder, checkpoint, kind="all", *, seed=0, dtype=torch.float32, deviation=0.05, **changes):

@@ -130,10 +130,15 @@ def scores(result):
 
 
 def open_judge(model, device="cpu", dtype="float32"):
-    judge = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+    return with_softcap(transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))).to(
+        device
+    )
+
+
+def with_softcap(judge):
     if getattr(judge.config, "attn_logit_softcapping", None):
         judge.set_attn_implementation("eager")  # Older releases choose SDPA, which ignores the cap.
-    return judge.to(device)
+    return judge
 
 
 @torch.no_grad()

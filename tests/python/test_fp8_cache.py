@@ -159,7 +159,8 @@ def test_a_bad_scale_is_refused_by_name(editable, scale, cause):
 def test_verify_checks_the_calls_on_it(checkpoint, tmp_path, device):
     calibrate(checkpoint, tmp_path / "model", "attn_head")
     flags = [tmp_path / "model", "--device", device, "--kv-cache-dtype=fp8", "--dtype=bfloat16"]
-    assert "reshape_and_cache_flash" in run_tenon("verify", *flags).stdout
+    writer = "reshape_and_cache_flash" if device == "cpu" else "rope_cache_attention"
+    assert writer in run_tenon("verify", *flags).stdout
     assert "no FP8 KV cache" in run_tenon("verify", *flags, "--against=transformers", check=False).stderr
 
 

@@ -300,8 +300,8 @@ def test_a_step_reads_the_narrow_weights(plain, quantized):
 
 
 @pytest.mark.parametrize("scheme", ["gptq-desc-act", "qwen-fp8"])
-def test_verify_passes(quantized, scheme):
-    run_tenon("verify", quantized(scheme).folder, "--device=cpu", "--dtype=bfloat16", "--max-tokens=2")
+def test_verify_passes(quantized, scheme, device):
+    run_tenon("verify", quantized(scheme).folder, f"--device={device}", "--dtype=bfloat16", "--max-tokens=2")
 
 
 def with_group(scheme, **changes):

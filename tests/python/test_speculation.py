@@ -28,6 +28,8 @@ from support import (
 OFF = {"num_speculative_tokens": 0}
 # So that what is drafted does not depend on timing.
 FIXED = {"num_speculative_tokens_per_batch_size": [(1, 2, 5), (3, 32, 2)]}
+# A GPU queues the first decode before the prompt's token is known, so drafts start one token later.
+UNDRAFTED = {"cpu": 1, "cuda": 2}
 FEW_TOKENS = [5, 64, 65, 200]
 FAVOUR_FEW = dict.fromkeys(FEW_TOKENS, 100)
 
@@ -124,7 +126,7 @@ def test_a_drafter_of_any_family_changes_no_bit(checkpoint, with_mtp, device):
 
 def test_a_drafter_draws_with_the_noise_of_its_target(checkpoint, device):
     llm = open_llm(checkpoint, device, deterministic=True, speculative_config=FIXED | {"model": checkpoint})
-    generate(llm, random_prompts(9, 40), 61, temperature=1.5, top_p=0.95, repetition_penalty=1.2)
+    generate(llm, random_prompts(9, 40), UNDRAFTED[device] + 60, temperature=1.5, top_p=0.95, repetition_penalty=1.2)
     stats = llm._engine.stats()
     assert stats.num_accepted_tokens == stats.num_draft_tokens == 100
 
@@ -139,7 +141,7 @@ def test_mtp_drafts_what_its_layers_in_transformers_do(with_mtp, device, form):
     for prompt in random_prompts(1, 30, 75):
         (result,) = generate(llm, prompt, 60, logit_bias=FAVOUR_FEW, temperature=1, seed=steps, top_k=1)
         tokens = result.prompt_token_ids + result.outputs[0].token_ids
-        known = len(result.prompt_token_ids) + 1
+        known = len(result.prompt_token_ids) + UNDRAFTED[device]
         while known + 4 <= len(tokens):
             drafts = head.drafts(judge, tokens[:known], 3, FEW_TOKENS)
             runs.append(max(count for count in range(4) if drafts[:count] == tokens[known : known + count]))

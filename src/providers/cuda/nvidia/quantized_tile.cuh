@@ -118,15 +118,13 @@ struct Product {
   /// Neighbouring tasks go down a band of tokens before they go across, so that what they share stays in L2.
   __device__ Task task(int index) const {
     constexpr int kBandHeight = 8;
-    const int pair_bits = pairs_tiles ? 1 : 0;
-    const int tile = index / blocks_per_tile() >> pair_bits;
-    const int across = weight_tiles >> pair_bits;
-    const int band_start = tile / (kBandHeight * across) * kBandHeight;
+    const int tile = index / blocks_per_tile();
+    const int band_start = tile / (kBandHeight * weight_tiles) * kBandHeight;
     const int height = min(kBandHeight, tiles.count - band_start);
-    const int in_band = tile - band_start * across;
+    const int in_band = tile - band_start * weight_tiles;
     const int token_tile = band_start + in_band % height;
     const int first_step = index % blocks_per_tile() * spans.steps;
-    return {tiles[token_tile], token_tile, (in_band / height << pair_bits) + (index & pair_bits), first_step,
+    return {tiles[token_tile], token_tile, in_band / height, first_step,
             splits_k ? min(first_step + spans.steps, steps) : steps};
   }
 
@@ -134,6 +132,12 @@ struct Product {
   __device__ int weight_row(const Task& task, int row) const {
     const int column = task.weight_tile * tile_columns() + (gated ? row % kHalfRows : row);
     return min(column, columns - 1) + (gated && row >= kHalfRows ? columns : 0);
+  }
+
+  /// From a scale's first 16 bits and, if it is a float32, its other 16.
+  __device__ float decoded_scale(uint32_t low, uint32_t high) const {
+    if (scale_dtype == DType::kFloat16) return __half2float(__ushort_as_half(static_cast<uint16_t>(low)));
+    return __uint_as_float(scale_dtype == DType::kBFloat16 ? low << 16 : high << 16 | low);
   }
 
   __device__ const std::byte* record(const Task& task, int step, int record_bytes) const {
@@ -153,12 +157,11 @@ struct Product {
   int steps;
   Spans spans;
   bool splits_k;
-  bool pairs_tiles = false;  ///< Each two tasks have the same tokens, and neighbouring weights.
   int block_rows;
   int groups;
   unsigned group_reciprocal;  ///< 2^32 over the size of a group, to divide by it.
   bool has_fine_groups;
-  bool scales_totals = false;  ///< Each row has one float32 scale, which is left to the epilogue.
+  bool scales_totals = false;  ///< Each row has one scale, which is left to the epilogue.
   DType scale_dtype;
   bool gated;
   Activation activation;
@@ -268,9 +271,7 @@ class GroupScales {
   __device__ bool has_zeros() const { return kFormat != Format::kFloat8 && p_.zeros.data != nullptr; }
 
   __device__ float decoded(const uint32_t (&halves)[2]) const {
-    if (kFormat == Format::kFloat8 && p_.scales_totals) return 1;
-    if (p_.scale_dtype == DType::kFloat16) return __half2float(__ushort_as_half(static_cast<uint16_t>(halves[0])));
-    return __uint_as_float(p_.scale_dtype == DType::kBFloat16 ? halves[0] << 16 : halves[1] << 16 | halves[0]);
+    return kFormat == Format::kFloat8 && p_.scales_totals ? 1 : p_.decoded_scale(halves[0], halves[1]);
   }
 
   // Nothing may touch a register before the next round, or the warp would wait for its load. So a float32 comes in
@@ -420,7 +421,9 @@ class TileWriter {
 #pragma unroll
     for (int i = 0; i < 4 && p_.scales_totals; ++i) {
       const int block = p_.weight_row(task, i / 2 * kHalfRows + 2 * lane_index() + i % 2) / p_.block_rows;
-      weight_scales_[i] = *reinterpret_cast<const float*>(p_.scales.at(p_.scales.offset(task.tile.expert, block), 0));
+      const std::byte* scale = p_.scales.at(p_.scales.offset(task.tile.expert, block), 0);
+      const auto* halves = reinterpret_cast<const uint16_t*>(scale);
+      weight_scales_[i] = p_.decoded_scale(halves[0], halves[p_.scale_dtype == DType::kFloat32 ? 1 : 0]);
     }
   }
 

@@ -8,12 +8,11 @@
 // fills a pipeline by TMA, and under PDL it starts on the weights before the previous kernel ends.
 //
 // With few tokens, a cluster splits K, and reduces through distributed shared memory. With many, the blocks are
-// persistent. They leave a tile's totals in shared memory, from where three spare warps write them during the next tile.
-// And they work in pairs that multicast the input, since reading L2 limits their speed and costs power.
+// persistent. They leave a tile's totals in shared memory, and three spare warps write them out during the next tile.
 namespace tenon::cuda::quantized {
 namespace {
 
-constexpr int kWriterWarps = kWarpgroupWarps - 1;
+[[maybe_unused]] constexpr int kWriterWarps = kWarpgroupWarps - 1;
 
 __host__ __device__ constexpr int threads_for(int tile_tokens) {
   return kMultipliers + (tile_tokens == kWideTokens ? kWarpgroupSize : kWarpSize);
@@ -39,15 +38,6 @@ struct Params {
                : "memory");
 }
 
-/// The same as a multicast: it writes the same address, and signals the same barrier, in both blocks of a cluster.
-[[maybe_unused]] __device__ void load_bytes_for_pair(void* shared, const void* source, int bytes, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(
-          shared_address(shared)),
-      "l"(source), "r"(bytes), "r"(barrier.address()), "h"(uint16_t{0b11})
-      : "memory");
-}
-
 template <class T, Format kFormat, int kTokens>
 class Block {
  public:
@@ -56,19 +46,19 @@ class Block {
       prefetch_map(map_);
       for (int stage = 0; stage < s_.stages; ++stage) {
         header_.filled[stage].init(1);
-        header_.emptied[stage].init(is_paired() ? 2 * kMultiplierWarps : kMultiplierWarps);
+        header_.emptied[stage].init(kMultiplierWarps);
       }
       header_.totals_filled.init(kMultipliers);
       header_.totals_emptied.init(kWriterWarps * kWarpSize);
       publish_barriers();
     }
-    is_paired() ? sync_cluster() : __syncthreads();
+    __syncthreads();
   }
 
   /// The producer, which is one thread.
   __device__ void load() const {
     if (!p_.has_immutable_weights) await_earlier_kernels();
-    Place at(s_.stages, is_paired());
+    Place at(s_.stages);
     for_each_task([&](const Task& task, int done) {
       int step = task.first_step;
       if (done == 0) {
@@ -88,7 +78,7 @@ class Block {
 
   __device__ void multiply(int warp) const {
     if (!p_.has_immutable_weights) await_earlier_kernels();
-    Place at(s_.stages, is_paired());
+    Place at(s_.stages);
     Turns<kTokens>::start(warp);
     for_each_task([&](const Task& task, int done) {
       WarpProduct<T, kFormat, kTokens> product(p_, task, warp);
@@ -98,7 +88,6 @@ class Block {
       is_persistent() ? header_.totals_filled.arrive() : write_with_cluster(task, warp);
     });
     await_earlier_kernels();  // In case there was no task.
-    if (is_paired()) sync_cluster();  // The other block may still signal this one's barriers.
   }
 
   /// The epilogue of a persistent block.
@@ -118,7 +107,6 @@ class Block {
   static constexpr int kRecordBytes = hopper_layout(kFormat, kTokens).record_bytes();
 
   __device__ bool is_persistent() const { return kTokens == kWideTokens && s_.is_persistent; }
-  __device__ bool is_paired() const { return kTokens == kWideTokens && p_.pairs_tiles; }
 
   /// A persistent block's totals come after the stages. Those of others overwrite them.
   __device__ float* totals_at() const {
@@ -144,10 +132,7 @@ class Block {
   }
 
   __device__ void load_input(const Task& task, int step, const Place& at) const {
-    const std::byte* record = p_.record(task, step, kRecordBytes);
-    if (!is_paired()) return load_bytes(at.record(), record, kRecordBytes, at.filled());
-    const auto own_half = static_cast<int>(blockIdx.x % 2) * (kRecordBytes / 2);
-    load_bytes_for_pair(at.record() + own_half, record + own_half, kRecordBytes / 2, at.filled());
+    load_bytes(at.record(), p_.record(task, step, kRecordBytes), kRecordBytes, at.filled());
   }
 
   __device__ void write_with_cluster(const Task& task, int warp) const {
@@ -218,6 +203,7 @@ class WgmmaMultiplier {
       return "is for 4-bit weights, and for float8 times float8";
     }
     if (Refusal refused = refusal_for_tiles(call)) return refused;
+    if (call.has_float8_input() && call.out.dtype == DType::kFloat16) return "sums float8 too coarsely for float16";
     const ops::QuantizedMatrix& matrix = call.matrix;
     const int64_t aligned_rows = std::gcd(matrix.block_rows(), call.out.shape[1]);
     if (call.has_float8_input() && matrix.groups() > 1 && aligned_rows % kHalfRows != 0) {
@@ -239,7 +225,7 @@ class WgmmaMultiplier {
     visit_half_type(call.out.dtype, [&](auto element) {
       using T = decltype(element);
       kernel_ = format_ == Format::kInt4 ? kernel_for<T, Format::kInt4>(tiles.tile_tokens)
-                                         : kernel_for<T, Format::kFloat8>(tiles.tile_tokens);
+                                         : kernel_for<GPU_BFLOAT16, Format::kFloat8>(tiles.tile_tokens);
     });
     // Products of other shapes share the kernel, and so its reservation.
     const auto available = static_cast<int>(available_shared_memory(kernel_));
@@ -250,8 +236,7 @@ class WgmmaMultiplier {
     const int one_stage = stage_bytes(format_, layout_);
     const int totals = totals_bytes(tiles.tile_tokens);
     s_.is_persistent = tiles.tile_tokens == kWideTokens && prefers_persistence(num_tiles, spans);
-    pairs_tiles_ = s_.is_persistent && weight_tiles_for(call) % 2 == 0 && !getenv("TQ_UNPAIRED");
-    const int blocks = s_.is_persistent ? std::min(num_tiles, traits().multiprocessors / 2 * 2) : num_tiles * spans.count;
+    const int blocks = s_.is_persistent ? std::min(num_tiles, traits().multiprocessors) : num_tiles * spans.count;
     // Under PDL, blocks start wherever there is room, which may be two on one SM and none on the next. So if each can
     // have an SM, it takes just over half of the shared memory. That still leaves room for a block of most neighbours.
     const int half = static_cast<int>(available_shared_memory(kernel_, /*blocks_per_sm=*/2));
@@ -273,8 +258,7 @@ class WgmmaMultiplier {
     stage_input(call, tiles, layout_, workspace, launch);
     Params params{weight_map(call), Product(call, tiles, workspace, /*splits=*/!s_.is_persistent), s_};
     params.product.scales_totals = format_ == Format::kFloat8 && call.matrix.groups() == 1;
-    params.product.pairs_tiles = pairs_tiles_;
-    launch_clusters(kernel_, grid_, pairs_tiles_ ? 2 : params.product.blocks_per_tile(), launch, params);
+    launch_clusters(kernel_, grid_, params.product.blocks_per_tile(), launch, params);
   }
 
  private:
@@ -297,7 +281,6 @@ class WgmmaMultiplier {
   StagedLayout layout_;
   int64_t staged_bytes_;
   void (*kernel_)(Params) = nullptr;
-  bool pairs_tiles_ = false;
   Schedule s_{};
   Grid grid_{};
 };

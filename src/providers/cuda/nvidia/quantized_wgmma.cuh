@@ -28,8 +28,7 @@ struct alignas(kTileAlignment) Header {
 template <Format kFormat, int kTokens>
 class Cursor {
  public:
-  /// In a pair of blocks, each fills part of the other's stages.
-  __device__ Cursor(int stages, bool is_paired) : stages_(stages), is_paired_(is_paired) {}
+  __device__ explicit Cursor(int stages) : stages_(stages) {}
 
   __device__ static std::byte* stage_at(int stage) {
     constexpr int kStageBytes = stage_bytes(kFormat, hopper_layout(kFormat, kTokens));
@@ -53,9 +52,7 @@ class Cursor {
   /// For a whole warp of consumers.
   __device__ void release() {
     __syncwarp();
-    Barrier& emptied = header().emptied[stage_];
-    if (is_paired_ && lane_index() < 2) emptied.arrive_in_block(lane_index());
-    if (!is_paired_ && lane_index() == 0) emptied.arrive();
+    if (lane_index() == 0) header().emptied[stage_].arrive();
     advance();
   }
 
@@ -63,7 +60,6 @@ class Cursor {
   __device__ static Header& header() { return shared_storage<Header>(); }
 
   int stages_;
-  bool is_paired_;
   int stage_ = 0;
   int lap_ = 0;
 };
