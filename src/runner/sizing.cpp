@@ -6,6 +6,7 @@
 
 #include "core/integer.h"
 #include "core/thread_pool.h"
+#include "plan/recorder.h"
 #include "runner/speculation_settings.h"
 
 namespace tenon {
@@ -187,6 +188,23 @@ Limits fit_to_memory(Limits limits, const EngineOptions& options, const MemoryNe
     limits.max_model_len = longest;
   }
   return limits;
+}
+
+int64_t quantized_workspace_bytes(const Recorder& recording) {
+  int64_t most = 0;
+  for (const Recorder::Step& step : recording.steps()) {
+    Call call = step.call;
+    bool is_quantized = false;
+    call.for_each_tensor([&](const FieldInfo& field, Tensor& tensor) {
+      if (field.role != Role::kWeight) return;
+      is_quantized |= !is_float(tensor.dtype);
+      tensor.packing = step.provider->packing;  // As it will be, once it is loaded.
+    });
+    if (is_quantized && step.provider->slot == kNativeSlot) {
+      most = std::max(most, step.provider->prepare(call)->workspace_bytes());
+    }
+  }
+  return most;
 }
 
 }  // namespace tenon

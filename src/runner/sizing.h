@@ -8,6 +8,8 @@
 
 namespace tenon {
 
+class Recorder;
+
 constexpr int64_t kMostStepTokens = 1 << 20;
 
 /// Checks the options' ranges and fills in the defaults. Each pool has the most that could be of use.
@@ -32,5 +34,9 @@ Limits fit_to_memory(Limits limits, const EngineOptions& options, const MemoryNe
 
 /// The sequences that may run at once, so that some slots of recurrent state are left for snapshots.
 int64_t seats_beside_snapshots(const Limits& limits);
+
+/// The largest workspace among the native calls with quantised weights, which on a GPU hold a copy of their whole
+/// input.
+int64_t quantized_workspace_bytes(const Recorder& recording);
 
 }  // namespace tenon

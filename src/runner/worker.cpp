@@ -50,8 +50,9 @@ MemoryNeeds Worker::choose_layouts() {
   if (speculation_.is_default && !std::ranges::all_of(recorder.steps(), keeps_bits)) speculation_ = {};
   std::vector<Lifetime> temporaries = recorder.lifetimes();
   model_.adopt_packings(recorder, temporaries);
+  const int64_t workspace = backend_.is_host() ? 0 : quantized_workspace_bytes(recorder);
   return {.weight_bytes = model_.weight_bytes(),
-          .activation_bytes = lay_out(temporaries).bytes + plans_.hidden_bytes() + model_.computed_bytes(),
+          .activation_bytes = lay_out(temporaries).bytes + workspace + plans_.hidden_bytes() + model_.computed_bytes(),
           .bytes_per_page = cache_.bytes_per_page(),
           .bytes_per_state = states_.bytes_per_slot()};
 }

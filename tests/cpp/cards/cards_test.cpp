@@ -13,6 +13,7 @@
 #include "ops/quantized_experts.h"
 #include "plan/recorder.h"
 #include "providers/cuda/nvidia/card.h"
+#include "runner/sizing.h"
 
 // Usage: tenon_card_tests CARD
 // Holds the CUDA module to one card's limits, with no GPU. With TENON_KERNELS set, the stand-in is an H100, on which
@@ -214,6 +215,7 @@ class Step {
   /// Of each call, the kernel that multiplies or attends, which is the last of its provider's.
   std::vector<std::string> kernels;
   std::vector<Launched> launches;
+  int64_t counted_workspace = 0;
 
  private:
   static constexpr int64_t kPageSize = 16;
@@ -243,6 +245,7 @@ class Step {
   void call(const Call& whole) {
     Recorder recorder(cuda::gpu_device(), selector_);
     recorder.call(whole);
+    counted_workspace = quantized_workspace_bytes(recorder);
     for (const Recorder::Step& step : recorder.steps()) {
       std::ranges::copy(launch(*step.provider, step.call), std::back_inserter(launches));
       const std::set<std::string_view> passes = {
@@ -365,6 +368,13 @@ TEST(Card, GivesGgufBlocksTheirKernels) {
                 {{{1}, true, "ggml_few_rows_kernel", "ggml_few_rows_kernel"},
                  {{8, 32, 128, 4096}, true, "ggml_tiled_kernel", "ggml_tiled_kernel"}});
   }
+}
+
+TEST(Card, CountsTheStagedInputOfQuantizedWeightsAsMemory) {
+  constexpr int64_t kTokens = 8192;
+  Step step(kLlama, kTokens);
+  step.quantized_mlp(kInt32, 128);
+  EXPECT_EQ(step.counted_workspace, kTokens * kLlama.hidden * size_of(kBFloat16));
 }
 
 TEST(Card, FillsItsSharedMemoryWithDecodeAttention) {
