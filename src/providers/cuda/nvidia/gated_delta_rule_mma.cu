@@ -88,7 +88,9 @@ __device__ void load_right(Operand& right, const T (&rows)[kTokens][kStride], in
 /// Rounds two floats to bfloat16, and leaves in them what that lost.
 __device__ uint32_t take_term(float& low, float& high) {
   uint32_t term = 0;  // With pack_pair, the compiler would take the halves apart and join them again.
+#if __CUDA_ARCH__ >= 800
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(term) : "f"(high), "f"(low));
+#endif
   low -= __uint_as_float(term << 16);
   high -= __uint_as_float(term & 0xffff0000U);
   return term;

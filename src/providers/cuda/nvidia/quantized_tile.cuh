@@ -1,6 +1,7 @@
 #pragma once
 
 #include "providers/cuda/nvidia/quantized_call.cuh"
+#include "providers/cuda/nvidia/widen_float8.cuh"
 
 // A block's tile of a quantised product: 128 rows of weights by a tile of tokens, with 16 rows for each of 8 warps.
 //
@@ -210,7 +211,7 @@ struct Pairs {
       return word(__hsub2(with_nibbles(weights >> 4 * j), zero));
     } else if constexpr (kFormat == Format::kUInt8) {
       const Pair high = __hsub2(with_nibbles(weights >> (8 * j + 4)), both(kMagic + 8));
-      return word(__hfma2(high, both(16), __hsub2(with_nibbles(weights >> 8 * j), zero)));
+      return fma_pairs<T>(word(high), word(both(16)), word(__hsub2(with_nibbles(weights >> 8 * j), zero)));
     } else {
       // The fields move to their places, and a power of two makes up for the exponent's other bias.
       const uint32_t bytes = weights << 8 * (1 - j);
@@ -277,6 +278,7 @@ class GroupScales {
   // Nothing may touch a register before the next round, or the warp would wait for its load. So a float32 comes in
   // halves, rather than by another instruction into the same register.
   __device__ void fetch() {
+#if __CUDA_ARCH__ >= 800
     const int group = min(static_cast<int>(__umulhi(k_, p_.group_reciprocal)), p_.groups - 1);
     const int to_high_half = p_.scale_dtype == DType::kFloat32 ? 2 : 0;
     k_ += kRound * interval_;
@@ -292,6 +294,7 @@ class GroupScales {
                    : "=r"(fetched_zeros_[i])
                    : "l"(p_.zeros.at(zero_rows_[i], group)));
     }
+#endif
   }
 
   const Product& p_;
@@ -458,12 +461,9 @@ class TileWriter {
   static constexpr int kHeld = ceil_div(kMostTokensOfWarp, kWarpSize);
   static_assert(kHeld <= 2);
 
-  /// As `gated`, but with the special function unit's exponential and reciprocal.
+  /// With adapters in the step, the activation is a kernel of its own, so this must give that kernel's bits.
   __device__ float gate(float gate_sum, float up_sum) const {
-    constexpr float kLog2OfE = 1.4426950408889634F;
-    const float x = round_to<T>(gate_sum);
-    const float z = p_.activation == Activation::kSilu ? x : x * fmaf(x * x, kGeluCubic, kGeluLinear);
-    return round_to<T>(__fdividef(x, 1 + fast_exp2(-z * kLog2OfE))) * round_to<T>(up_sum);
+    return gated<T>(p_.activation, round_to<T>(gate_sum), round_to<T>(up_sum));
   }
 
   /// `index` counts the warp's tokens.
