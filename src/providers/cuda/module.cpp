@@ -2,12 +2,29 @@
 #include "providers/cuda/providers.h"
 
 namespace tenon::cuda {
+
+// Each adds the kernels of one file that only some devices can run. All but the first are in nvidia/. They are declared
+// here because every kernel includes providers.h, and would be compiled again for each new one.
+void add_blas_classic(Registry& registry);
+void add_attention_mma(Registry& registry);
+void add_attention_mma_decode(Registry& registry);
+void add_attention_wgmma(Registry& registry);
+void add_blas_lt(Registry& registry);
 void add_conv_delta_rule_norm_cluster(Registry& registry);
+void add_fused_experts_mma(Registry& registry);
+void add_fused_experts_mma_few(Registry& registry);
+void add_fused_experts_wgmma(Registry& registry);
 void add_gated_delta_rule_mma(Registry& registry);
-void add_quantized_mma(Registry& registry);
-void add_quantized_wgmma(Registry& registry);
 void add_ggml_mma(Registry& registry);
 void add_ggml_packing(Registry& registry);
+void add_linear_mma(Registry& registry);
+void add_linear_mma_tiled(Registry& registry);
+void add_linear_wgmma(Registry& registry);
+void add_linear_wgmma_invariant(Registry& registry);
+void add_linear_wgmma_streaming(Registry& registry);
+void add_quantized_mma(Registry& registry);
+void add_quantized_wgmma(Registry& registry);
+
 }  // namespace tenon::cuda
 
 void tenon_register(tenon::Registry& registry) {
