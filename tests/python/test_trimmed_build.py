@@ -55,7 +55,7 @@ def test_a_kernel_file_goes_only_with_the_last_operator_that_lists_it(tmp_path):
 
     # The GPU module still links: each function that it calls is either kept or empty.
     generated = (tmp_path / "generated/cuda_kernels.cpp").read_text()
-    assert set(re.findall(r"void (\w+)\(Registry&\);", generated)) == {"add_norm", "add_copy"}
+    assert set(re.findall(r"void (\w+)\(Registry&\);", generated)) == {"add_norm", "add_norm_chains", "add_copy"}
     called = set(re.findall(r"(add_\w+)\(registry\)", (ROOT / "src/providers/cuda/module.cpp").read_text()))
     assert called - set(re.findall(r"void (\w+)\(Registry&\) \{\}", generated)) == {"add_listed_kernels"}
 

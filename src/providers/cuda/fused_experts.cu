@@ -177,7 +177,8 @@ void ExpertSteps::sum(const Launch& launch) const {
                     out.data<T>(), out.strides[0], reinterpret_cast<const T*>(launch.workspace + results_offset_),
                     ids.data<decltype(id)>(), ids.strides[0], ids.strides[1], router_, out.shape[0], out.shape[1]);
     };
-    ids.dtype == DType::kInt64 ? start(int64_t()) : start(int32_t());
+    if (ids.dtype == DType::kInt64) return start(int64_t());
+    start(int32_t());
   });
 }
 

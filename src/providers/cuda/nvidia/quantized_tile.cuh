@@ -195,7 +195,7 @@ struct Pairs {
 
   __device__ static Pair of(uint32_t word) { return reinterpret_cast<const Pair&>(word); }
   __device__ static Pair both(float value) { return of(pack_pair<T>(value, value)); }
-  __device__ static uint32_t word(Pair pair) { return reinterpret_cast<const uint32_t&>(pair); }
+  __device__ static uint32_t word(const Pair& pair) { return reinterpret_cast<const uint32_t&>(pair); }
 
   /// kMagic plus the lowest nibble of each half of `bits`.
   __device__ static Pair with_nibbles(uint32_t bits) {
@@ -206,7 +206,7 @@ struct Pairs {
 
   /// Weights `j` and `j` + 4 of a word of nibbles, or `j` and `j` + 2 of a word of bytes. `zero` is from RowScales.
   template <Format kFormat>
-  __device__ static uint32_t widened(uint32_t weights, int j, Pair zero) {
+  __device__ static uint32_t widened(uint32_t weights, int j, const Pair& zero) {
     if constexpr (kFormat == Format::kInt4) {
       return word(__hsub2(with_nibbles(weights >> 4 * j), zero));
     } else if constexpr (kFormat == Format::kUInt8) {

@@ -19,9 +19,9 @@ __host__ __device__ constexpr int threads_for(int tile_tokens) {
 }
 
 struct Schedule {
-  int stages;
-  Eviction eviction;
-  bool is_persistent;
+  int stages = 0;
+  Eviction eviction = Eviction::kNormal;
+  bool is_persistent = false;
 };
 
 struct Params {

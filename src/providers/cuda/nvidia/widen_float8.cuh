@@ -6,7 +6,7 @@ namespace tenon::cuda {
 
 /// a * b + c, for two T in each word.
 template <class T>
-__device__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+__device__ uint32_t fma_pairs(uint32_t a, [[maybe_unused]] uint32_t b, [[maybe_unused]] uint32_t c) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<T, __half>) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
