@@ -32,12 +32,12 @@ struct Loops {
   [[gnu::always_inline]] static float read(const std::byte* memory) {
     constexpr int64_t kLength = kTaskBytes / sizeof(Vector) / kStreams;
     const auto* data = reinterpret_cast<const Vector*>(memory);
-    Vector sums[kStreams][2] = {};
+    Vector sums[4][2] = {};
     for (int64_t i = 0; i < kLength; i += 2) {
-#pragma GCC unroll 4
+#pragma GCC unroll 16
       for (int stream = 0; stream < kStreams; ++stream) {
-        sums[stream][0] += data[stream * kLength + i];
-        sums[stream][1] += data[stream * kLength + i + 1];
+        sums[stream % 4][0] += data[stream * kLength + i];
+        sums[stream % 4][1] += data[stream * kLength + i + 1];
       }
     }
     Vector total = {};
@@ -46,7 +46,8 @@ struct Loops {
   }
 
   [[gnu::always_inline]] static float read(const std::byte* memory, int streams) {
-    return streams == 1 ? read<1>(memory) : (streams == 2 ? read<2>(memory) : read<4>(memory));
+    if (streams <= 2) return streams == 1 ? read<1>(memory) : read<2>(memory);
+    return streams == 4 ? read<4>(memory) : read<16>(memory);
   }
 
   [[gnu::always_inline]] static float multiply() {
@@ -158,7 +159,7 @@ Peaks measure_host_peaks() {
   std::memset(memory.data(), 0x3F, memory.bytes());
   const std::vector<InstructionSet> sets = widest_instruction_sets();
   Peaks peaks{};
-  for (const int streams : {1, 2, 4}) {
+  for (const int streams : {1, 2, 4, 16}) {
     const auto read = [&](int64_t task) { return sets[0].read(memory.data() + task * kTaskBytes, streams); };
     peaks.bytes_per_second =
         std::max(peaks.bytes_per_second, sustained_rate(kTaskBytes, memory.bytes() / kTaskBytes, read));

@@ -28,10 +28,10 @@ constexpr BlockFormat as_packed(BlockFormat format) {
   return format;
 }
 
-/// The addresses in a packed matrix. The panels' blocks are numbered panel after panel, and dealt out in turn to four
+/// The addresses in a packed matrix. The panels' blocks are numbered panel after panel, and dealt out in turn to 16
 /// separate arrays (planes), because a core gets more bandwidth from several sequential streams than from one.
 struct GgmlPlanes {
-  static constexpr int kCount = 4;
+  static constexpr int kCount = 16;
 
   static GgmlPlanes of(const Tensor& matrix);
 

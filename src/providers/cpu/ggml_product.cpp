@@ -26,7 +26,6 @@ constexpr int64_t kFewRows = 64;
 constexpr int64_t kPieceDepth = 2 * Int8Slice::kSize;
 /// Where in Scratch::slice a piece of a matrix that was not packed at load is packed.
 constexpr int64_t kStagingOffset = 16 << 10;
-constexpr int64_t kStagingStride = (sizeof(Scratch::slice) - kStagingOffset) / GgmlPlanes::kCount;
 
 /// Some rows times some blocks of a panel.
 struct Tile {
@@ -36,21 +35,21 @@ struct Tile {
   float* sums;
 };
 
-/// Prefetches one of `turns` shares of what follows a block. Short blocks lead on in their own plane. Long ones take a
-/// quarter of the next block of every plane, which keeps all the streams going at once.
+/// Prefetches to L2 one of `turns` shares of what follows a block. Short blocks lead on in their own plane. Long ones
+/// take a part of the next block of every plane, which keeps all the streams going at once.
 template <int kBytes, int kTurns>
 HWY_INLINE void prefetch(const GgmlPlanes& planes, uint64_t block, int turn) {
   constexpr int kStreams = kTurns > 1 ? GgmlPlanes::kCount : 1;
   constexpr int kLines = kStreams * ceil_div(kBytes / kStreams, kCacheLineBytes);
   const uint64_t plane = block % GgmlPlanes::kCount;
-  const uint8_t* const next = planes.data + block / GgmlPlanes::kCount * kBytes +
-                              (kTurns > 1 ? kBytes + plane * (kBytes / kStreams) : 2 * kBytes + plane * planes.stride);
+  const uint8_t* const next = planes.data + (block / GgmlPlanes::kCount + 1) * kBytes +
+                              plane * (kTurns > 1 ? kBytes / kStreams : planes.stride);
   constexpr int kEach = ceil_div(kLines, kTurns);
 #pragma GCC unroll kUnrolled
   for (int i = 0; i < kEach; ++i) {
     const int line = turn * kLines / kTurns + i;
     if (line < (turn + 1) * kLines / kTurns) {
-      __builtin_prefetch(next + line % kStreams * planes.stride + line / kStreams * kCacheLineBytes);
+      __builtin_prefetch(next + line % kStreams * planes.stride + line / kStreams * kCacheLineBytes, 0, 2);
     }
   }
 }
@@ -81,7 +80,7 @@ HWY_NOINLINE void unpack(GgmlPlanes planes, uint64_t first_block, int64_t blocks
   using Unpacked = UnpackedBlock<Packed::kGrouping>;
   constexpr int64_t kMostBlocks = kPieceDepth / Packed::kLayout.weights;
   static_assert(kMostBlocks * sizeof(Unpacked) <= kStagingOffset);
-  static_assert(ceil_div(kMostBlocks, GgmlPlanes::kCount) * Packed::kBytes <= kStagingStride);
+  static_assert(kStagingOffset + kMostBlocks * Packed::kBytes <= sizeof(Scratch::slice));
   for (int64_t block = 0; block < blocks; ++block) {
     const Packed weights{planes.block(first_block + block, Packed::kLayout.bytes)};
 #pragma GCC unroll 1
@@ -287,7 +286,8 @@ class PanelProduct {
 
   void unpack(Piece piece, int64_t blocks) const {
     if (is_packed_) return kernels_.unpack(planes_, index_of(piece), blocks, scratch_.slice);
-    const GgmlPlanes staging{reinterpret_cast<uint8_t*>(scratch_.slice) + kStagingOffset, kStagingStride};
+    const GgmlPlanes staging{reinterpret_cast<uint8_t*>(scratch_.slice) + kStagingOffset,
+                             ceil_div(piece_blocks_, GgmlPlanes::kCount) * kGgmlPanelRows * format_.bytes};
     const uint8_t* const rows = planes_.data + ((first_column_ + piece.column) * blocks_ + piece.block) * format_.bytes;
     for (int64_t block = 0; block < blocks; ++block) {
       pack_ggml_block(format_, rows + block * format_.bytes, blocks_ * format_.bytes, columns_ - piece.column,
