@@ -77,6 +77,10 @@ void Plan::enqueue(const Segment& segment) const {
 
 void Plan::run(Arena& arena) {
   arena.reserve(arena_bytes());
+  if (replay_ == Replay::kGraphFromSecondRun && !segments_.empty()) {
+    replay_ = Replay::kGraph;
+    segments_.clear();
+  }
   if (segments_.empty() || arena.data() != bound_arena_) bind(arena.data());
   for (const Segment& segment : segments_) {
     if (segment.graph) {

@@ -30,6 +30,7 @@ class Plan {
   enum class Replay : uint8_t {
     kDirect,
     kGraph,  ///< Where the device has graphs. They are split around providers that cannot be captured.
+    kGraphFromSecondRun,
   };
 
   /// With a trace, every call is timed, and a run waits for the device. With an observer, nothing is captured.
@@ -38,7 +39,7 @@ class Plan {
 
   int64_t arena_bytes() const { return temporary_bytes_ + workspace_bytes_; }
 
-  /// Queues the calls on the stream. Only the first run, and one after the arena has moved, does any set-up.
+  /// Queues the calls on the stream. Only the first two runs, and one after the arena has moved, do any set-up.
   void run(Arena& arena);
 
  private:

@@ -23,6 +23,15 @@ std::vector<StepBuffers> make_buffers(const Backend& backend, const LoadedModel&
   return buffers;
 }
 
+// A short prompt's kernels end sooner than the host can launch them. But prompts come in many sizes, and only one that
+// comes again repays a capture.
+Plan::Replay replay_for(const PlanKey& key) {
+  constexpr int64_t kMostCapturedTokens = 1024;
+  const std::optional<StepShape>& shape = key.layers ? key.layers : key.remembered;
+  if (!shape || shape->is_decode()) return Plan::Replay::kGraph;
+  return shape->tokens <= kMostCapturedTokens ? Plan::Replay::kGraphFromSecondRun : Plan::Replay::kDirect;
+}
+
 }  // namespace
 
 StepPlans::StepPlans(Backend& backend, const LoadedModel& model, const KvCache& cache, const StatePool& states,
@@ -119,10 +128,7 @@ void StepPlans::run(const PlanKey& key) {
     ++num_built_;
     Recorder recorder(*backend_->device, backend_->selector);
     record(recorder, key);
-    // Prompts come in too many sizes to repay a capture.
-    const std::optional<StepShape>& tokens = key.layers ? key.layers : key.remembered;
-    const bool captures = captures_graphs_ && (!tokens || tokens->is_decode());
-    return Plan(recorder, *backend_->kernels, captures ? Plan::Replay::kGraph : Plan::Replay::kDirect, trace_.get(),
+    return Plan(recorder, *backend_->kernels, captures_graphs_ ? replay_for(key) : Plan::Replay::kDirect, trace_.get(),
                 observer_);
   };
   plans_.get(key, build).run(arena_);

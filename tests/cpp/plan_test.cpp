@@ -69,6 +69,19 @@ TEST_P(Plans, ReplayTheCollectivesOfOneRankInOneGraph) {
   }
 }
 
+TEST_P(Plans, RunOnceEachTimeBeforeAndAfterALateCapture) {
+  const Tensor counter = upload(kFloat32, {1}, {0});
+  Selector selector(registry, {});
+  Recorder recorder(*device, selector);
+  recorder.call(ops::Add{counter, upload(kFloat32, {1}, {1}), 1, counter});
+  Arena arena(*device, *stream);
+  Plan plan(recorder, *stream, Plan::Replay::kGraphFromSecondRun);
+  for (const double runs : {1, 2, 3}) {
+    plan.run(arena);
+    EXPECT_EQ(download(counter), Values{runs});
+  }
+}
+
 TEST_P(Plans, SelectLastTokenHiddenIsAddThenIndexSelectAndReadsNewOffsets) {
   const Tensor hidden = upload(kFloat32, {1, 5, 2}, {0, 1, 10, 11, 20, 21, 30, 31, 40, 41});
   const Tensor offsets = upload(kInt32, {3}, {0, 2, 5});
