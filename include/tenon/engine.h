@@ -57,7 +57,7 @@ struct EngineOptions {
   std::string ops_json;       ///< The text of one, in place of a file.
   std::filesystem::path trace;
   bool strict = false;
-  bool deterministic = false;
+  std::optional<bool> deterministic;  ///< If unset, true where the providers that the model gets allow it.
   bool enable_prefix_caching = true;
   bool enforce_eager = false;
   std::string hf_overrides;  ///< A JSON object that is merged over config.json.
@@ -220,6 +220,7 @@ class Engine {
   std::string device() const;
   std::string dtype() const;
   int64_t max_model_len() const;
+  bool deterministic() const;
   int64_t vocab_size() const;
   /// The tokens that end a request unless it sets ignore_eos.
   std::vector<TokenId> eos_token_ids() const;

@@ -153,7 +153,7 @@ void bind_options(const nb::module_& module) {
       .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
       .def_rw("ops_json", &EngineOptions::ops_json)
       .def_rw("strict", &EngineOptions::strict)
-      .def_rw("deterministic", &EngineOptions::deterministic)
+      .def_rw("deterministic", &EngineOptions::deterministic, nb::arg().none())
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("enforce_eager", &EngineOptions::enforce_eager)
       .def_rw("hf_overrides", &EngineOptions::hf_overrides)
@@ -282,6 +282,7 @@ void bind_loop(const nb::module_& module) {
       .def("eos_token_ids", [](Loop loop) { return loop->engine().eos_token_ids(); })
       .def_prop_ro("device", [](Loop loop) { return loop->engine().device(); })
       .def_prop_ro("dtype", [](Loop loop) { return loop->engine().dtype(); })
+      .def_prop_ro("deterministic", [](Loop loop) { return loop->engine().deterministic(); })
       .def_prop_ro("max_model_len", [](Loop loop) { return loop->engine().max_model_len(); });
 }
 

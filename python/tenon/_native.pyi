@@ -30,7 +30,7 @@ class EngineOptions:
     ops_json: str
     trace: Path | None
     strict: bool
-    deterministic: bool
+    deterministic: bool | None
     enable_prefix_caching: bool
     enforce_eager: bool
     hf_overrides: str
@@ -112,6 +112,7 @@ class EngineLoop:
     device: str
     dtype: str
     max_model_len: int
+    deterministic: bool
     def __init__(self, options: EngineOptions) -> None: ...
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None: ...
     def add(self, requests: Sequence[tuple[Sequence[int], SamplingParams]], are_paused: bool = ...) -> list[int]: ...

@@ -11,6 +11,8 @@ from tenon._speculation import native_speculation
 
 FilePath = str | os.PathLike[str]
 
+DETERMINISTIC_HELP = "Use only batch-invariant kernels. On by default where they are also the fastest."
+
 # vLLM's names for other readers of the same files.
 _SAME_FORMATS = {"hf": "auto"} | dict.fromkeys(["fastsafetensors", "instanttensor", "runai_streamer"], "safetensors")
 
@@ -66,7 +68,7 @@ class EngineOptions:
     ] = None
     trace: Annotated[FilePath | None, Flag("Write each call and its time to a file for Perfetto.", kind=str)] = None
     strict: Annotated[bool, Flag("Refuse to fall back to the reference implementation.")] = False
-    deterministic: Annotated[bool, Flag("Use only batch-invariant kernels.")] = False
+    deterministic: Annotated[bool | None, Flag(DETERMINISTIC_HELP, "--deterministic/--no-deterministic")] = None
     enforce_eager: Annotated[bool | None, Flag("Capture no CUDA graphs.", kind=bool)] = False
     speculative_config: Annotated[
         Mapping[str, Any] | None, Flag("A JSON object that says how tokens are drafted.", kind=dict)

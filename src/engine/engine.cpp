@@ -166,6 +166,7 @@ bool Engine::is_sleeping() const { return impl_->is_sleeping; }
 std::string Engine::device() const { return std::string(impl_->worker.backend().device->name()); }
 std::string Engine::dtype() const { return std::string(name_of(impl_->worker.model().dtype())); }
 int64_t Engine::max_model_len() const { return impl_->worker.limits().max_model_len; }
+bool Engine::deterministic() const { return impl_->worker.backend().selector.is_deterministic(); }
 int64_t Engine::vocab_size() const { return impl_->worker.model().traits().vocab_size; }
 std::vector<TokenId> Engine::eos_token_ids() const { return impl_->stepper.end_tokens(); }
 

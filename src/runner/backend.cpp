@@ -8,7 +8,8 @@ namespace tenon {
 namespace {
 
 Policy make_policy(const EngineOptions& options, Registry& registry, const Device& device, const Warn& warn) {
-  Policy policy{options.strict, options.deterministic, warn, user_selection(options.ops, options.ops_json)};
+  Policy policy{options.strict, options.deterministic.value_or(false), warn,
+                user_selection(options.ops, options.ops_json)};
   policy.selection.fill_from(device_selection(device.name()));
   add_selected_providers(registry, device.name(), policy.selection);
   return policy;

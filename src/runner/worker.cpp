@@ -5,12 +5,6 @@
 namespace tenon {
 namespace {
 
-// A GPU's default kernels are not batch-invariant. Knowing that early saves the memory that drafts would need.
-SpeculationSettings speculation_on(const Backend& backend, const EngineOptions& options) {
-  const SpeculationSettings settings = SpeculationSettings::of(options.speculative_config);
-  return settings.is_default && !backend.is_host() && !options.deterministic ? SpeculationSettings() : settings;
-}
-
 LoraSettings lora_settings(const EngineOptions& options) {
   if (!options.enable_lora) return {};
   require(options.max_loras >= 1, "max_loras must be at least 1, got {}", options.max_loras);
@@ -22,14 +16,14 @@ LoraSettings lora_settings(const EngineOptions& options) {
 Worker::Worker(const EngineOptions& options, const Warn& warn, std::optional<bool> looks_ahead)
     : rank_{options.tensor_parallel_size > 1 ? process_group().rank.index : 0, options.tensor_parallel_size},
       backend_(options, warn),
-      speculation_(speculation_on(backend_, options)),
+      speculation_(SpeculationSettings::of(options.speculative_config)),
       model_(backend_, options, rank_, warn, lora_settings(options)),
       states_(backend_, model_.model().layer_states(), model_.dtype()),
       limits_(limits_for(options)),
       cache_(backend_, model_.model().layer_caches(), model_.cache_dtype(), limits_.page_size),
       plans_(backend_, model_, cache_, states_, limits_, rank_,
              looks_ahead.value_or(!backend_.is_host() && options.trace.empty())),
-      needs_(choose_layouts()) {}
+      needs_(choose_layouts(options)) {}
 
 Limits Worker::limits_for(const EngineOptions& options) const {
   const Limits limits =
@@ -40,14 +34,11 @@ Limits Worker::limits_for(const EngineOptions& options) const {
 
 // Records steps on tensors that have no memory yet. The providers that they get decide how each weight is packed, and
 // their temporaries say how much memory to leave for the arena.
-MemoryNeeds Worker::choose_layouts() {
+MemoryNeeds Worker::choose_layouts(const EngineOptions& options) {
   Recorder recorder(*backend_.device, backend_.selector);
   model_.lend_to(recorder, limits_.max_model_len);
   plans_.record_extremes(recorder);
-  const auto keeps_bits = [&](const Recorder::Step& step) {
-    return backend_.selector.is_natively_invariant(step.call);
-  };
-  if (speculation_.is_default && !std::ranges::all_of(recorder.steps(), keeps_bits)) speculation_ = {};
+  settle_invariance(recorder, options);
   std::vector<Lifetime> temporaries = recorder.lifetimes();
   model_.adopt_packings(recorder, temporaries);
   const int64_t workspace = backend_.is_host() ? 0 : quantized_workspace_bytes(recorder);
@@ -55,6 +46,20 @@ MemoryNeeds Worker::choose_layouts() {
           .activation_bytes = lay_out(temporaries).bytes + workspace + plans_.hidden_bytes() + model_.computed_bytes(),
           .bytes_per_page = cache_.bytes_per_page(),
           .bytes_per_state = states_.bytes_per_slot()};
+}
+
+// If the smallest and the largest steps got invariant kernels, the sizes between them are held to such kernels too.
+// Otherwise drafts could change a result, so they need to be asked for.
+void Worker::settle_invariance(const Recorder& extremes, const EngineOptions& options) {
+  const auto keeps_bits = [&](const Recorder::Step& step) {
+    return step.provider->batch_invariant && backend_.selector.allows_only_native(step.call);
+  };
+  if (options.deterministic.value_or(true) && std::ranges::all_of(extremes.steps(), keeps_bits)) {
+    backend_.selector.make_deterministic();
+  } else if (speculation_.is_default) {
+    speculation_ = {};
+    limits_ = limits_for(options);
+  }
 }
 
 void Worker::load(const EngineOptions& options, const Warn& warn, Team* team) {

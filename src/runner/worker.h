@@ -41,7 +41,8 @@ class Worker {
 
  private:
   Limits limits_for(const EngineOptions& options) const;
-  MemoryNeeds choose_layouts();
+  MemoryNeeds choose_layouts(const EngineOptions& options);
+  void settle_invariance(const Recorder& extremes, const EngineOptions& options);
   void allocate_cache();
   void release_cache();
   void join(const Team& team, const Warn& warn);

@@ -47,10 +47,9 @@ int64_t Selector::page_multiple() const {
   return multiple;
 }
 
-bool Selector::is_natively_invariant(const Call& call) const {
-  return std::ranges::all_of(candidates(call, policy_.selection.find(call.name())), [&](const Provider* provider) {
-    return provider->slot == kNativeSlot && (provider->batch_invariant || policy_.deterministic);
-  });
+bool Selector::allows_only_native(const Call& call) const {
+  return std::ranges::all_of(candidates(call, policy_.selection.find(call.name())),
+                             [](const Provider* provider) { return provider->slot == kNativeSlot; });
 }
 
 Refusal Selector::refusal(const Provider& provider, const Call& call) const {

@@ -33,8 +33,11 @@ class Selector {
 
   /// The KV page size that suits every provider which the selection allows.
   int64_t page_multiple() const;
-  /// Whether the selection leaves only Tenon's own batch-invariant kernels for the call's operator.
-  bool is_natively_invariant(const Call& call) const;
+  /// Whether the selection leaves only Tenon's own kernels for the call's operator. Those of them that are
+  /// batch-invariant agree to the bit, which no other provider promises.
+  bool allows_only_native(const Call& call) const;
+  bool is_deterministic() const { return policy_.deterministic; }
+  void make_deterministic() { policy_.deterministic = true; }
 
  private:
   std::vector<const Provider*> candidates(const Call& call, const Selection::Rule* rule) const;

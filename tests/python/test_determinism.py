@@ -1,6 +1,7 @@
-"""With `deterministic=True`, a request's tokens and log-probabilities are the same bits whatever else happens."""
+"""Under `deterministic`, a request's tokens and log-probabilities are the same bits whatever else happens."""
 
 import json
+import os
 import random
 
 import pytest
@@ -16,7 +17,24 @@ QWEN3 = json.loads((ROOT / "benchmarks/qwen3-0.6b/config.json").read_text()) | {
 # Qwen3-30B-A3B's widths, with fewer experts.
 EXPERTS = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "hidden_size": 2048, "num_experts": 16}
 EXPERTS |= {"num_attention_heads": 32, "num_key_value_heads": 4, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+HYBRID = json.loads((ROOT / "benchmarks/qwen3.5-0.8b/config.json").read_text())["text_config"] | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "vocab_size": 3000,
+}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
 NARROW = {"hidden_size": 96, "intermediate_size": 160, "moe_intermediate_size": 40, "head_dim": 32}
+WHOLE_GROUPS = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "head_dim": 32}
+# Each kind's config, and the widths that make it quick on a CPU.
+KINDS = {
+    "dense": (QWEN3, NARROW),
+    "moe": (QWEN3 | EXPERTS, NARROW),
+    "fp8": (QWEN3 | {"quantization_config": FP8}, WHOLE_GROUPS),
+    "int4-moe": (QWEN3 | EXPERTS | {"quantization_config": INT4}, WHOLE_GROUPS),
+    "hybrid": (HYBRID, NARROW | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}),
+}
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 7}
 
 
@@ -40,11 +58,22 @@ def test_bits_depend_on_neither_batch_nor_chunk_nor_page_nor_phase(tmp_path, dev
         assert torch.equal(scores(generate(llm, [*company, prompt], 50)[-1]), scores(alone))
 
 
-@pytest.mark.parametrize("experts", [{}, EXPERTS], ids=["dense", "moe"])
-def test_random_mixes_give_one_result(tmp_path, device, experts):
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_is_the_default_on_a_cpu_and_on_hopper(tmp_path, device, kind):
+    config, narrow = KINDS[kind]
+    open_engine = opener(tmp_path, config | (narrow if device == "cpu" else {}), device, "bfloat16")
+    is_free = device == "cpu" or (torch.cuda.get_device_capability() == (9, 0) and "TENON_KERNELS" not in os.environ)
+    assert open_engine(deterministic=None).deterministic or not is_free
+    assert open_engine().deterministic
+    assert not open_engine(deterministic=False).deterministic
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_mixes_give_one_result(tmp_path, device, kind):
     """200 mixes at real widths on a GPU. A CPU runs fewer, of a narrow model."""
     is_gpu = device != "cpu"
-    open_engine = opener(tmp_path, QWEN3 | experts | ({} if is_gpu else NARROW), device, "bfloat16")
+    config, narrow = KINDS[kind]
+    open_engine = opener(tmp_path, config | ({} if is_gpu else narrow), device, "bfloat16")
     draw = random.Random(0)
     (prompt,) = random_prompts(137)
     common = {"max_tokens": 12, "ignore_eos": True, "logprobs": 2}
@@ -103,6 +132,9 @@ def test_a_selected_provider_that_is_not_invariant_is_refused_by_name(checkpoint
         register = tenon.provider("fused_add_rms_norm", name="by_batch", device="cpu", batch_invariant=promise)
         register(lambda *arguments: tenon.ops.fused_add_rms_norm(*arguments, provider="native"))
         selection = {"fused_add_rms_norm": {"implementations": ["native", "by_batch"], "prefer": "by_batch"}}
+        by_default = open_llm(checkpoint, ops=selection)
+        assert generate(by_default, random_prompts(3))
+        assert not by_default.deterministic  # Two invariant providers need not agree with each other.
         if promise:
             assert generate(open_llm(checkpoint, ops=selection, deterministic=True), random_prompts(3))
         else:

@@ -7,10 +7,12 @@ import typer
 
 from tenon import _native
 from tenon._arguments import assign, assign_selection
+from tenon._options import DETERMINISTIC_HELP
 from tenon._providers.plugins import load_plugins
 from tenon._text.printable import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Deterministic = Annotated[bool | None, typer.Option("--deterministic/--no-deterministic", help=DETERMINISTIC_HELP)]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda (or nvidia) or metax.")]
 Operators = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="All operators by default.")]
 Plugins = Annotated[list[str] | None, typer.Option("--plugin", help="A .py or .so file of providers. May be repeated.")]

@@ -9,7 +9,7 @@ import typer
 from tenon import _native
 from tenon._arguments import assign, assign_selection
 from tenon._checkpoint.hub import find_model
-from tenon._cli.common import AsJson, Device, Plugins, SelectionFile, open_inventory, print_table
+from tenon._cli.common import AsJson, Deterministic, Device, Plugins, SelectionFile, open_inventory, print_table
 from tenon._providers import modules
 from tenon._providers.plugins import load_plugins_for_model
 
@@ -57,7 +57,7 @@ def explain(
         int, typer.Option("--tensor-parallel-size", "--tp", help="Show one of this many ranks.")
     ] = 1,
     strict: Annotated[bool, typer.Option("--strict", help="Refuse to fall back to the reference.")] = False,
-    deterministic: Annotated[bool, typer.Option("--deterministic", help="Use only batch-invariant kernels.")] = False,
+    deterministic: Deterministic = None,
     as_json: AsJson = False,
 ) -> None:
     """Show which provider each call of prefill and decode gets, and why."""

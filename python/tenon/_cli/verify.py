@@ -13,7 +13,7 @@ from tqdm import tqdm
 from tenon import _native
 from tenon._arguments import assign, assign_selection, token_ids
 from tenon._checkpoint.hub import find_model, is_adapter
-from tenon._cli.common import AsJson, Device, Plugins, SelectionFile, print_table
+from tenon._cli.common import AsJson, Deterministic, Device, Plugins, SelectionFile, print_table
 from tenon._cli.options import Model
 from tenon._cli.prompting import parse_token_ids
 from tenon._providers.plugins import load_plugins_for_model
@@ -69,7 +69,7 @@ def verify(
         bool, typer.Option("--skip-tokenizer-init", help="The prompt is token ids.")
     ] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Refuse to fall back to the reference.")] = False,
-    deterministic: Annotated[bool, typer.Option("--deterministic", help="Use only batch-invariant kernels.")] = False,
+    deterministic: Deterministic = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a model, check every call against the reference, and name the first wrong one."""

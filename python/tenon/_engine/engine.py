@@ -46,6 +46,7 @@ class Engine:
         self.device: str = self._loop.device
         self.dtype: str = self._loop.dtype
         self.max_model_len: int = self._loop.max_model_len
+        self.deterministic: bool = self._loop.deterministic
         self._max_num_seqs = options.max_num_seqs
         self._compiler: Compiler | None = None
         self._making_compiler = threading.Lock()

@@ -42,6 +42,11 @@ class ModelOwner:
         owner._own(loaded)
         return owner
 
+    @property
+    def deterministic(self) -> bool:
+        """Whether a request gets the same bits whatever else runs."""
+        return self._engine.deterministic
+
     def get_tokenizer(self) -> Any:
         """The checkpoint's tokenizer as a Transformers object, as in vLLM. Tenon itself does not use that."""
         if self._frontend.tokenizer is None:
