@@ -55,7 +55,7 @@ ops::LoraShrink lora_shrink_call(Operands& o, const LoraSetup& s) {
     }
   }
   return {inputs,       s.settled(weights), o.blank(DType::kFloat32, {s.slices(), s.tokens, s.max_rank}),
-          s.mapping(o), s.ranks(o),         o.filled(o.blank(DType::kFloat32, {s.adapters, s.slices()}))};
+          s.mapping(o), s.ranks(o),         s.settled(o.filled(o.blank(DType::kFloat32, {s.adapters, s.slices()})))};
 }
 
 ops::LoraExpand lora_expand_call(Operands& o, const LoraSetup& s) {

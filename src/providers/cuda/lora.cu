@@ -1,6 +1,6 @@
 #include "ops/lora_expand.h"
 #include "ops/lora_shrink.h"
-#include "providers/cuda/kernel.cuh"
+#include "providers/cuda/norm.cuh"
 
 // LoRA's two products. A block takes a group of tokens with one adapter, which share each load of its weights. With
 // many tokens, a group is a run of neighbours. With few, it is gathered from the whole batch, and latency is the limit,
@@ -47,6 +47,14 @@ struct Adapters {
 
 template <int kTokens>
 struct Group {
+  /// tokens[index], without the array leaving the registers. Tokens ascend.
+  __device__ int64_t token(int index) const {
+    int64_t found = 0;
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) found = max(found, t <= index ? tokens[t] : 0);
+    return found;
+  }
+
   int adapter;
   int count = 1;
   int64_t tokens[kTokens];  ///< The last is repeated to the end.
@@ -119,32 +127,17 @@ struct Strided {
   int64_t strides[3] = {};
 };
 
-/// A pack that waits to be used. As 16-bit elements, the compiler would give it twice the registers.
-template <class P>
-struct Waiting {
-  using Words = std::conditional_t<sizeof(P) == sizeof(uint4), uint4, P>;
-
-  __device__ static Waiting load(const void* source) { return {*static_cast<const Words*>(source)}; }
-  __device__ P get() const {
-    P pack;
-    memcpy(&pack, &words, sizeof pack);
-    return pack;
-  }
-
-  Words words = {};
-};
-
 /// The same values whether or not one instruction can load them. Zeros follow the first `count`.
 template <bool kIsWide, class T>
-__device__ Waiting<WidePack<T>> load_pack(const T* source, int64_t count) {
-  Waiting<WidePack<T>> result;
+__device__ Held<WidePack<T>> load_pack(const T* source, int64_t count) {
+  Held<WidePack<T>> result;
   if constexpr (kIsWide) {
-    if (count > 0) result = result.load(source);
+    if (count > 0) result.load(source);
   } else {
     WidePack<T> pack;
 #pragma unroll
     for (int i = 0; i < WidePack<T>::kSize; ++i) pack.values[i] = i < count ? source[i] : static_cast<T>(0.0F);
-    memcpy(&result.words, &pack, sizeof pack);
+    result.set(pack);
   }
   return result;
 }
@@ -166,20 +159,21 @@ __device__ void shrink_tile(const Shrinking<T>& p, const Group<G::kTokens>& grou
   constexpr int kPack = WidePack<T>::kSize;
   constexpr int kStride = kShrinkThreads * kPack;
   __shared__ float of_warp[kShrinkThreads / kWarpSize][G::kTokens * kRanks];
+  const float scaling = p.scaling.row(group.adapter)[slice];  // Early, since a load at the end is waited for.
   float sums[G::kTokens][kRanks] = {};
   for (int64_t round = 0; round < p.depth; round += G::kLoads * kStride) {
     const auto k_of = [&](int load) { return round + load * kStride + threadIdx.x * kPack; };
     const auto pack_of = [&](const T* row, int load) {
       return load_pack<kIsWide>(row + k_of(load), p.depth - k_of(load));
     };
-    Waiting<WidePack<T>> weights[G::kLoads][kRanks];
+    Held<WidePack<T>> weights[G::kLoads][kRanks];
 #pragma unroll
     for (int i = 0; i < G::kLoads * kRanks; ++i) {
       const T* row = p.weights.row(group.adapter, slice, first_rank + min(i % kRanks, ranks - 1));
       weights[i / kRanks][i % kRanks] = pack_of(row, i / kRanks);
     }
     if (G::kGathers && round == 0) await_earlier_kernels();
-    Waiting<WidePack<T>> inputs[G::kLoads][G::kTokens];
+    Held<WidePack<T>> inputs[G::kLoads][G::kTokens];
 #pragma unroll
     for (int i = 0; i < G::kLoads * G::kTokens; ++i) {
       inputs[i / G::kTokens][i % G::kTokens] = pack_of(p.inputs.row(group.tokens[i % G::kTokens]), i / G::kTokens);
@@ -198,20 +192,18 @@ __device__ void shrink_tile(const Shrinking<T>& p, const Group<G::kTokens>& grou
   }
   if (G::kGathers && p.depth == 0) await_earlier_kernels();
   __syncthreads();  // The tile before may still be reading.
-  int64_t token = 0;
   const int t = static_cast<int>(threadIdx.x) / kRanks;
 #pragma unroll
   for (int i = 0; i < G::kTokens * kRanks; ++i) {
     const float sum = warp_reduce(sums[i / kRanks][i % kRanks], Sum());
     if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize][i] = sum;
-    if (i / kRanks == t) token = group.tokens[i / kRanks];
   }
   __syncthreads();
   const int r = static_cast<int>(threadIdx.x) % kRanks;
   if (t >= group.count || r >= ranks) return;
   float sum = of_warp[0][threadIdx.x];
   for (int warp = 1; warp < kShrinkThreads / kWarpSize; ++warp) sum += of_warp[warp][threadIdx.x];
-  p.out.row(slice, token)[first_rank + r] = p.scaling.row(group.adapter)[slice] * sum;
+  p.out.row(slice, group.token(t))[first_rank + r] = scaling * sum;
 }
 
 /// The grid is groups of tokens, by groups of ranks, by slices.
@@ -243,7 +235,8 @@ struct LoraShrink : Kernel<ops::LoraShrink> {
   static void start(const Op& args, const Launch& launch) {
     const dim3 blocks(G::blocks(args.tokens()), ceil_div(std::min<int64_t>(args.max_rank(), kRanksInGrid), kRanks),
                       args.slices());
-    const Adapters adapters(args.token_lora_mapping, args.lora_ranks, args.max_rank(), args.lora_a_weights.immutable);
+    const Adapters adapters(args.token_lora_mapping, args.lora_ranks, args.max_rank(),
+                            args.lora_a_weights.immutable && args.scaling.immutable);
     launch_kernel(
         have_wide_rows(args.inputs, args.lora_a_weights) ? lora_shrink_kernel<T, true, G, kRanks>
                                                          : lora_shrink_kernel<T, false, G, kRanks>,
@@ -258,7 +251,7 @@ struct LoraShrink : Kernel<ops::LoraShrink> {
       if (args.tokens() > kMostGatheredTokens) return start<T, Grouping<false, 8, 1>, 4>(args, launch);
       // Loads in flight take registers, which leave room for fewer blocks.
       const bool is_shallow = args.inputs.shape[1] <= 2 * kShrinkThreads * WidePack<T>::kSize;
-      is_shallow ? start<T, Grouping<true, 4, 2>, 2>(args, launch) : start<T, Grouping<true, 4, 4>, 2>(args, launch);
+      is_shallow ? start<T, Grouping<true, 2, 2>, 2>(args, launch) : start<T, Grouping<true, 2, 4>, 2>(args, launch);
     });
   }
 };
@@ -274,58 +267,77 @@ struct Expanding {
   int64_t columns;
 };
 
-/// One thread adds the delta to a pack of columns, for a group.
-template <class Columns, int kLoads, int kTokens, class T>
-__device__ void expand_tile(const Expanding<T>& p, const Group<kTokens>& group, int slice, int64_t column) {
-  const int rank = p.adapters.rank(group.adapter, slice);
-  if (rank == 0) return;
-  Waiting<Columns> values[kTokens];
-  float sums[kTokens][Columns::kSize] = {};
-  for (int first = 0; first < rank; first += kLoads) {
-    Waiting<Columns> weights[kLoads];
+/// The whole block adds one slice's delta for a group. A thread has the pack at `column`, of which it changes those
+/// in [first, end).
+template <class Columns, class G, class T>
+__device__ void expand_tile(const Expanding<T>& p, const Group<G::kTokens>& group, int slice, int rank, int64_t column,
+                            int64_t first, int64_t end) {
+  constexpr int kRanks = G::kLoads;
+  static_assert(G::kTokens * kRanks <= kExpandThreads);
+  __shared__ Pack<float, 4> factors[G::kTokens][kRanks / 4];
+  const bool is_active = column < end && column + Columns::kSize > first;
+  const auto own = static_cast<int>(threadIdx.x);
+  const bool has_factor = own < G::kTokens * kRanks;
+  const float* const own_factors = p.inputs.row(slice, group.token(own / kRanks));
+  Held<Columns> values[G::kTokens];
+  float sums[G::kTokens][Columns::kSize] = {};
+  for (int first_rank = 0; first_rank < rank; first_rank += kRanks) {
+    Held<Columns> weights[kRanks];
 #pragma unroll
-    for (int r = 0; r < kLoads; ++r) {
-      if (first + r < rank) weights[r] = Waiting<Columns>::load(p.weights.row(group.adapter, first + r) + column);
+    for (int r = 0; r < kRanks; ++r) {
+      if (is_active && first_rank + r < rank) weights[r].load(p.weights.row(group.adapter, first_rank + r) + column);
     }
-    if (first == 0) {
+    if (first_rank == 0) {
       await_earlier_kernels();
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) values[t] = Waiting<Columns>::load(p.out.row(group.tokens[t]) + column);
+      for (int t = 0; t < G::kTokens; ++t) {
+        if (is_active) values[t].load(p.out.row(group.tokens[t]) + column);
+      }
     }
+    const int own_rank = first_rank + own % kRanks;
+    const float factor = has_factor && own_rank < rank ? own_factors[own_rank] : 0;
+    __syncthreads();  // The last factors may still be read.
+    if (has_factor) factors[own / kRanks][own % kRanks / 4].values[own % 4] = factor;
+    __syncthreads();
 #pragma unroll
-    for (int r = 0; r < kLoads; ++r) {
+    for (int r = 0; r < kRanks; r += 4) {
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) {
-        const float factor = first + r < rank ? p.inputs.row(slice, group.tokens[t])[first + r] : 0;
+      for (int t = 0; t < G::kTokens; ++t) {
+        const Pack<float, 4> four = factors[t][r / 4];
 #pragma unroll
-        for (int i = 0; i < Columns::kSize; ++i) sums[t][i] = fmaf(factor, weights[r].get()[i], sums[t][i]);
+        for (int i = 0; i < 4 * Columns::kSize; ++i) {
+          sums[t][i / 4] = fmaf(four[i % 4], weights[r + i % 4].get()[i / 4], sums[t][i / 4]);
+        }
       }
     }
   }
+  if (!is_active) return;
+  const auto lowest = static_cast<int>(first - column);
+  const auto beyond = static_cast<int>(end - column);
 #pragma unroll
-  for (int t = 0; t < kTokens; ++t) {
-    if (t >= group.count) continue;
+  for (int t = 0; t < G::kTokens; ++t) {
     Columns results = values[t].get();
 #pragma unroll
-    for (int i = 0; i < Columns::kSize; ++i) results.set(i, results[i] + sums[t][i]);
-    results.store(p.out.row(group.tokens[t]) + column);
+    for (int i = 0; i < Columns::kSize; ++i) {
+      if (i >= lowest && i < beyond) results.set(i, results[i] + sums[t][i]);
+    }
+    if (t < group.count) results.store(p.out.row(group.tokens[t]) + column);
   }
 }
 
-/// The grid is groups of tokens by packs of columns. A pack that two slices share is done one column at a time.
+/// The grid is groups of tokens by packs of columns.
 template <class Columns, class G>
-__global__ void __launch_bounds__(kExpandThreads) lora_expand_kernel(Expanding<typename Columns::Element> p) {
-  using Column = Pack<typename Columns::Element, 1>;
-  const int64_t column = (int64_t{blockIdx.y} * kExpandThreads + threadIdx.x) * Columns::kSize;
+__global__ void __launch_bounds__(kExpandThreads, G::kGathers && sizeof(Columns) <= 8 ? 5 : 3)
+    lora_expand_kernel(Expanding<typename Columns::Element> p) {
+  constexpr int kBlockColumns = kExpandThreads * Columns::kSize;
+  const int64_t block_column = int64_t{blockIdx.y} * kBlockColumns;
   G::for_each_group(p.adapters, [&](const Group<G::kTokens>& group) {
-    for (int slice = 0; slice < p.slices && column < p.columns; ++slice) {
-      const int64_t first = max(column, int64_t{p.slice_starts[slice]});
-      const int64_t last = min(column + Columns::kSize, int64_t{p.slice_starts[slice + 1]});
-      if (last - first == Columns::kSize) {
-        expand_tile<Columns, G::kLoads>(p, group, slice, column);
-      } else if constexpr (Columns::kSize > 1) {
-        for (int64_t one = first; one < last; ++one) expand_tile<Column, 1>(p, group, slice, one);
-      }
+    for (int slice = 0; slice < p.slices; ++slice) {
+      const int rank = p.adapters.rank(group.adapter, slice);
+      const int64_t first = max(block_column, int64_t{p.slice_starts[slice]});
+      const int64_t end = min(min(block_column + kBlockColumns, p.columns), int64_t{p.slice_starts[slice + 1]});
+      if (rank == 0 || first >= end) continue;
+      expand_tile<Columns, G>(p, group, slice, rank, block_column + threadIdx.x * Columns::kSize, first, end);
     }
   });
 }
@@ -351,9 +363,10 @@ struct LoraExpand : Kernel<ops::LoraExpand> {
 
   static void run(const Op& args, const Launch& launch) {
     visit_pack(args.output_tensor.dtype, have_wide_rows(args.lora_b_weights, args.output_tensor), [&](auto pack) {
-      using Columns = decltype(pack);
+      // With wider packs, a thread's arithmetic would take longer than the kernel's loads.
+      using Columns = Pack<typename decltype(pack)::Element, std::min(decltype(pack)::kSize, 4)>;
       args.tokens() <= kMostGatheredTokens ? start<Columns, Grouping<true, 4, 16>>(args, launch)
-                                           : start<Columns, Grouping<false, 4, 4>>(args, launch);
+                                           : start<Columns, Grouping<false, 8, 16>>(args, launch);
     });
   }
 };

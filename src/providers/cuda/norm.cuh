@@ -17,10 +17,12 @@ __device__ P add_packs(P left, const P& right) {
   return left;
 }
 
-/// A 16-byte vector held as four 32-bit words. As 16-bit elements, the compiler would give it twice the registers.
+/// A vector held as 32-bit words. As 16-bit elements, the compiler would give it twice the registers.
 template <class P>
 struct Held {
-  __device__ void load(const typename P::Element* source) { words = *reinterpret_cast<const uint4*>(source); }
+  using Words = std::conditional_t<sizeof(P) == 16, uint4, std::conditional_t<sizeof(P) == 8, uint2, P>>;
+
+  __device__ void load(const typename P::Element* source) { words = *reinterpret_cast<const Words*>(source); }
   __device__ void set(const P& pack) { memcpy(&words, &pack, sizeof words); }
   __device__ P get() const {
     P pack;
@@ -28,7 +30,7 @@ struct Held {
     return pack;
   }
 
-  uint4 words = {};
+  Words words = {};
 };
 
 /// The sum of squares of a head that `kLanes` lanes hold, `x` from its first half and `y` from its second. Every vector
