@@ -40,6 +40,7 @@ class Sweep {
     }
   }
 
+  std::span<const Provider* const> providers() const { return providers_; }
   bool has_provider_of(std::string_view op) const { return std::ranges::count(providers_, op, &Provider::op) > 0; }
 
   void run(Trial& trial, const Outline& outline, const std::string& label) {
@@ -87,7 +88,7 @@ Report sweep(const Registry& registry, Device& device, const Filter& filter,
         const std::string& wanted = filter.cases;
         if (!wanted.empty() && wanted != label && fnmatch(wanted.c_str(), label.c_str(), 0) != 0) continue;
         if (on_case) on_case(label);
-        Trial trial(test_case, dtype, static_cast<Spacing>(spacing));
+        Trial trial(test_case, dtype, static_cast<Spacing>(spacing), state.providers());
         try {
           state.run(trial, outline, label);
         } catch (const Error& error) {

@@ -21,8 +21,11 @@ Call rebased(Call call, const Buffer& pool, Device& device = host_device()) {
 
 }  // namespace
 
-Trial::Trial(const Case& test_case, DType dtype, Spacing spacing)
-    : allowance_(test_case.allowance), operands_(dtype, spacing), call_(test_case.make(operands_)) {
+Trial::Trial(const Case& test_case, DType dtype, Spacing spacing, std::span<const Provider* const> registered)
+    : registered_(registered),
+      allowance_(test_case.allowance),
+      operands_(dtype, spacing),
+      call_(test_case.make(operands_)) {
   call_.check();
   // With odd strides, a row alone may be aligned as its batch is not, and so get another kernel.
   if (spacing == Spacing::kPadded) last_row_ = last_row_of(call_, operands_);
@@ -69,6 +72,14 @@ Buffer Trial::run_once(const Prepared& prepared, const Call& call, const Buffer&
   return result;
 }
 
+const Provider* Trial::deterministic_choice(const Call& call) const {
+  const auto found = std::ranges::find_if(registered_, [&](const Provider* provider) {
+    return provider->op == call.name() && provider->slot == kNativeSlot && provider->batch_invariant &&
+           !refusal_of(*provider, call);
+  });
+  return found == registered_.end() ? nullptr : *found;
+}
+
 std::optional<std::string> Trial::run_last_row(const Provider& provider, const Call& call, const Buffer& pool,
                                                const Buffer& of_batch, Stream& stream) const {
   if (!last_row_ || !provider.batch_invariant) return {};
@@ -78,13 +89,17 @@ std::optional<std::string> Trial::run_last_row(const Provider& provider, const C
       if (field.role == Role::kWeight && same.name == field.name) tensor = as_packed;
     });
   });
-  if (refusal_of(provider, alone)) return {};
-  const Buffer result = run_once(*provider.prepare(alone), alone, pool, stream);
-  const auto difference =
-      worst_difference(rebased(last_row_->result, result), rebased(last_row_->result, of_batch), {});
-  if (!difference) return {};
-  return text("it promises batch invariance, but the last row alone gets another {}: {}", last_row_->result_name,
-              difference->describe());
+  const Provider* const stand_in = deterministic_choice(call) == &provider ? deterministic_choice(alone) : nullptr;
+  for (const Provider* of_row : {&provider, stand_in == &provider ? nullptr : stand_in}) {
+    if (of_row == nullptr || refusal_of(*of_row, alone)) continue;
+    const Buffer result = run_once(*of_row->prepare(alone), alone, pool, stream);
+    const auto difference =
+        worst_difference(rebased(last_row_->result, result), rebased(last_row_->result, of_batch), {});
+    if (!difference) continue;
+    return text("it promises batch invariance, but the last row alone gets another {}{}: {}", last_row_->result_name,
+                of_row == &provider ? "" : text(" from {}", of_row->kernel), difference->describe());
+  }
+  return {};
 }
 
 std::optional<std::string> Trial::run_twice(const Provider& provider, const Call& call, const Buffer& pool,

@@ -118,5 +118,19 @@ TEST(Sweep, FindsPlantedFaults) {
   EXPECT_TRUE(mentions(fault_found<vary_with_batch>(), {"promises batch invariance", "another out"}));
 }
 
+TEST(Sweep, FindsInvariantKernelsThatDisagreeWithEachOther) {
+  const Case test_case{"", [](Operands& o) { return ops::SiluAndMul{o.blank({2, 8}), o.normal({2, 16})}; }};
+  const Provider of_many = native_provider<Spoilt<change_nothing>>("cpu");
+  Provider of_one = native_provider<Spoilt<vary_with_batch>>("cpu");
+  of_one.kernel = "one_row";
+  of_one.supports = [](const Call& call) {
+    return call.args<ops::SiluAndMul>().out.shape[0] == 1 ? Refusal() : "takes one row";
+  };
+  const std::array<const Provider*, 2> registered = {&of_one, &of_many};
+  Trial trial(test_case, DType::kBFloat16, Spacing::kPadded, registered);
+  const Trial::Outcome outcome = trial.run(of_many, host_device(), *host_device().create_stream(), false);
+  EXPECT_TRUE(mentions(outcome.fault.value_or("none"), {"another out from one_row"}));
+}
+
 }  // namespace
 }  // namespace tenon::conformance
