@@ -66,6 +66,8 @@ tenon_operator(rotary_embedding RotaryEmbedding rotary_embedding.h CPU elementwi
 tenon_operator(sample_tokens SampleTokens sample_tokens.h CPU sample_tokens.cpp GPU sample_tokens.cu)
 tenon_operator(scaled_fp8_quant ScaledFp8Quant scaled_fp8_quant.h CPU quantize_fp8.cpp GPU quantize_fp8.cu)
 tenon_operator(scaled_linear ScaledLinear scaled_linear.h ${quantized_linear})
+tenon_operator(select_by_accepted SelectByAccepted select_by_accepted.h
+  CPU select_by_accepted.cpp GPU select_by_accepted.cu)
 tenon_operator(sigmoid Sigmoid sigmoid.h CPU pointwise.cpp GPU pointwise.cu)
 tenon_operator(silu_and_mul SiluAndMul silu_and_mul.h CPU elementwise.cpp GPU elementwise.cu)
 tenon_operator(tanh Tanh tanh.h CPU pointwise.cpp GPU pointwise.cu)

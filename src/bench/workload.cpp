@@ -37,6 +37,7 @@
 #include "ops/sample_tokens.h"
 #include "ops/scaled_fp8_quant.h"
 #include "ops/scaled_linear.h"
+#include "ops/select_by_accepted.h"
 #include "ops/sigmoid.h"
 #include "ops/silu_and_mul.h"
 #include "ops/tanh.h"
@@ -378,6 +379,12 @@ void add_sampling(Workloads& list, int64_t rows) {
   });
   add(list, name + ", all masked", [=](Operands& o) {
     return ops::ApplyTokenBitmaskInplace{o.normal(logits), o.zeros(kInt32, {rows, ceil_div(kVocabulary, 32)})};
+  });
+  add(list, text("{} sequences, 4 right drafts", rows), [=](Operands& o) {
+    const int64_t entries = 32 * rows;
+    return ops::SelectByAccepted{o.zeros(kInt64, {5 * rows}),   o.zeros(kInt64, {5 * rows}),
+                                 o.zeros(kInt32, {entries}),    stepping(o, kInt32, {entries}, 1),
+                                 o.zeros(kInt32, {entries, 5}), o.zeros(kInt32, {entries})};
   });
   add(list, name + ", 64 changed", [=](Operands& o) {
     return ops::AdjustLogits{o.normal(logits),

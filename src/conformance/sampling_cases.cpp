@@ -2,6 +2,7 @@
 #include "ops/adjust_logits.h"
 #include "ops/apply_token_bitmask_inplace.h"
 #include "ops/sample_tokens.h"
+#include "ops/select_by_accepted.h"
 
 namespace tenon::conformance {
 namespace {
@@ -105,6 +106,23 @@ void add_masks(std::vector<Case>& cases) {
   }
 }
 
+// The runs of right drafts have every length up to 6, and the longest is cut short by fewer options.
+void add_selections(std::vector<Case>& cases) {
+  for (const auto& [entries, drafts] : {std::pair<int64_t, int64_t>(0, 2), {1, 0}, {9, 1}, {40, 4}, {300, 7}}) {
+    const auto make = [entries = entries, drafts = drafts](Operands& o) {
+      const Tensor options = o.blank(kInt32, {entries, 1 + drafts});
+      for (int64_t i = 0; i < options.numel(); ++i) set_int(options, i, 1000 + i);
+      return ops::SelectByAccepted{.picks = cycled(o, kInt64, 20, {5, 0x1p33, 6, 7, 8, 9, 3, 4}),
+                                   .drafts = cycled(o, kInt64, 20, {5, 0, 6, 7, 8, 9, 3, 4, 1, 0x1p33}),
+                                   .rows = cycled(o, kInt32, entries, {2, 0, 1, -1, 7, 6, 5, 4, 3, 9, 12}),
+                                   .places = cycled(o, kInt32, entries, o.shuffled(entries + 3)),
+                                   .options = options,
+                                   .out = cycled(o, kInt32, entries + 3, {-7})};
+    };
+    cases.push_back({text("{} entries after {} drafts", entries, drafts), make, 0});
+  }
+}
+
 }  // namespace
 
 std::vector<Case> sampling_cases() {
@@ -112,6 +130,7 @@ std::vector<Case> sampling_cases() {
   add_token_draws(cases);
   add_adjustments(cases);
   add_masks(cases);
+  add_selections(cases);
   return cases;
 }
 
