@@ -74,7 +74,7 @@ void time_running() {
   for (int step = 0; step < kSteps; ++step) {
     const Schedule& schedule = work.scheduler.schedule();
     const auto scheduled = Clock::now();
-    inputs.upload(schedule, inputs.shape_of(schedule), sizes.groups, /*slots=*/{}, *stream);
+    inputs.upload(schedule, inputs.shape_of(schedule), {.groups = sizes.groups}, *stream);
     writing += Clock::now() - scheduled;
     work.complete(schedule);
   }

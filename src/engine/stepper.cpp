@@ -1,6 +1,6 @@
 #include "engine/stepper.h"
 
-#include <chrono>
+#include <utility>
 
 #include "core/uniform.h"
 #include "speculation/lookup.h"
@@ -47,8 +47,12 @@ Stepper::Stepper(Worker& worker, const EngineOptions& options, Team* team, std::
   if (!drafter && settings.method == kNgram) {
     drafter = std::make_unique<Lookup>(settings.shortest_match, settings.longest_match);
   }
-  if (!drafter && settings.method == kMtp) drafter = std::make_unique<MtpDrafter>(runner_);
-  if (drafter) speculator_.emplace(std::move(drafter), settings, worker.limits());
+  if (!drafter && settings.method == kMtp) drafter = std::make_unique<MtpDrafter>();
+  if (!drafter) return;
+  speculator_.emplace(std::move(drafter), settings, worker.limits(),
+                      [this](const Schedule& schedule, const StepCosts::Size& size) {
+                        return runner_.seconds_to_plan(schedule, size.drafted, size.width);
+                      });
 }
 
 Sequence Stepper::to_sequence(EngineRequest request) const {
@@ -162,7 +166,7 @@ std::span<const TokenOutput> Stepper::step(const std::function<void(const Schedu
   if (!scheduler_.has_work()) return {};
   is_running_ = true;
   try {
-    if (runner_.holds_batch() && speculator_ && speculator_->is_active()) {
+    if (runner_.holds_batch() && !may_look_ahead()) {
       exchange_batches({}, lock);
     } else {
       run_next_batch(observe, lock);
@@ -183,45 +187,64 @@ std::span<const TokenOutput> Stepper::step(const std::function<void(const Schedu
   return outputs_;
 }
 
+bool Stepper::may_look_ahead() const {
+  return runner_.looks_ahead() && scheduler_.may_look_ahead() && !(speculator_ && speculator_->needs_last_tokens());
+}
+
+// One call collects at most one batch, since a failure in a second would lose the outputs of the first.
 void Stepper::run_next_batch(const std::function<void(const Schedule&)>& observe, Lock& lock) {
   const bool runs_alone = !runner_.holds_batch();
   const Schedule& schedule = scheduler_.schedule();
-  if (speculator_) {
-    const auto [chunks, num_drafts] = speculator_->choose(schedule, /*is_collected=*/runs_alone);
-    if (num_drafts > 0) scheduler_.add_drafts(chunks, num_drafts);
-  }
-  const std::span drafted = schedule.num_drafts > 0 ? schedule.after_decodes() : std::span<const Chunk>();
-  const StepCosts::Size size{std::ssize(schedule.chunks), std::ssize(drafted), schedule.num_drafts};
-  const bool is_timed = runs_alone && speculator_ && speculator_->is_active();
-  const int64_t num_plans = runner_.num_plans_built();
-  const auto start = StepClock::now();
-  if (speculator_ && !drafted.empty()) {
-    lock.unlock();
-    speculator_->drafter().draft(drafted);
-    lock.lock();
-  }
-  const auto drafts_made = StepClock::now();
+  const std::optional timing = speculator_ ? add_drafts(*speculator_, schedule, lock) : std::nullopt;
   if (observe) observe(schedule);
-  exchange_batches(schedule, lock);
-  if (is_timed || !runner_.looks_ahead()) exchange_batches({}, lock);
-  if (is_timed && runner_.num_plans_built() == num_plans) {
-    speculator_->note_times(size, seconds_between(start, drafts_made), seconds_between(drafts_made, StepClock::now()));
-  }
+  exchange_batches(schedule, lock, timing);
+  if (runs_alone && !may_look_ahead()) exchange_batches({}, lock);
+}
+
+std::optional<Speculator::Timing> Stepper::add_drafts(Speculator& speculator, const Schedule& schedule, Lock& lock) {
+  const bool runs_alone = !runner_.holds_batch();
+  const auto [chunks, num_drafts] = speculator.choose(schedule, /*is_collected=*/runs_alone);
+  if (schedule.chunks.empty() || !schedule.after_decodes().empty()) return {};
+  if (num_drafts > 0) scheduler_.add_drafts(chunks, num_drafts);
+  const std::span drafted = schedule.after_decodes();
+  const StepCosts::Size size{std::ssize(schedule.chunks), std::ssize(drafted), schedule.num_drafts};
+  Speculator::Timing timing{size, speculator.yield(size),
+                            /*gave_up_looking_ahead=*/runs_alone && runner_.looks_ahead()};
+  if (drafted.empty()) return timing;
+  const auto start = StepClock::now();
+  lock.unlock();
+  speculator.drafter().draft(drafted);
+  lock.lock();
+  timing.drafting_seconds = seconds_between(start, StepClock::now());
+  return timing;
 }
 
 // Queues `next`, which may be empty, and puts the tokens of the batch before it in the outputs.
-void Stepper::exchange_batches(const Schedule& next, Lock& lock) {
+void Stepper::exchange_batches(const Schedule& next, Lock& lock, const std::optional<Speculator::Timing>& timing) {
   picks_.clear();
   scores_.clear();
   lock.unlock();
   runner_.start(next);
+  const bool collects = runner_.holds_batch();
   runner_.collect(picks_);
+  if (collects && speculator_) time_collected(*speculator_);
+  timing_ = timing;
   lock.lock();
   scheduler_.receive(picks_);
   lock.unlock();
   runner_.finish(next, scores_);
   lock.lock();
   scheduler_.advance(picks_, scores_, outputs_);
+}
+
+void Stepper::time_collected(Speculator& speculator) {
+  const auto now = StepClock::now();
+  const auto start = std::exchange(last_collected_, now);
+  const bool has_built = std::exchange(num_plans_then_, runner_.num_plans_built()) != runner_.num_plans_built();
+  if (!timing_ || has_built) return;
+  timing_->seconds = seconds_between(start, now);
+  timing_->drafting_seconds += runner_.drafting_seconds();
+  speculator.note(*timing_);
 }
 
 }  // namespace tenon

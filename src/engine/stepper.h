@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 
@@ -13,8 +14,8 @@ namespace tenon {
 /// Takes requests from any thread through the scheduler and the runner. The methods are those of `Engine`.
 ///
 /// Where the runner can hold two batches, a step queues the next one and then reads the tokens of the one before. So
-/// the device never waits for the host, and a stop token is seen one batch late: the extra token is dropped. A step
-/// with drafts reads its own tokens instead.
+/// the device never waits for the host, and a stop token is seen one batch late: the extra token is dropped. That
+/// goes on while an MtpHead drafts. For a drafter that needs the last tokens, a step reads its own instead.
 class Stepper {
  public:
   /// The worker must be loaded. A `drafter` stands in for that of its method, and the method draft_model needs one.
@@ -48,8 +49,11 @@ class Stepper {
   using Lock = std::unique_lock<std::mutex>;
 
   Sequence to_sequence(EngineRequest request) const;
+  bool may_look_ahead() const;
   void run_next_batch(const std::function<void(const Schedule&)>& observe, Lock& lock);
-  void exchange_batches(const Schedule& next, Lock& lock);
+  std::optional<Speculator::Timing> add_drafts(Speculator& speculator, const Schedule& schedule, Lock& lock);
+  void exchange_batches(const Schedule& next, Lock& lock, const std::optional<Speculator::Timing>& timing = {});
+  void time_collected(Speculator& speculator);
 
   Runner runner_;
   std::optional<Speculator> speculator_;
@@ -71,6 +75,10 @@ class Stepper {
   std::vector<Pick> picks_;
   std::vector<Scores> scores_;
   std::vector<TokenOutput> outputs_;
+  // For the speculator.
+  std::optional<Speculator::Timing> timing_;  ///< Of the batch that the runner holds, if it only decodes.
+  std::chrono::steady_clock::time_point last_collected_;
+  int64_t num_plans_then_ = 0;
 };
 
 }  // namespace tenon

@@ -43,7 +43,7 @@ struct Batch {
   Tensor positions;          ///< int64 [T]
   Tensor seqlens_k;          ///< int32 [S], this step's token included.
   Tensor cu_seqlens_q;       ///< int32 [P + 1], counted from token S.
-  Tensor cu_seqlens_k;       ///< int32 [P + 1]
+  Tensor cu_seqlens_k;       ///< int32 [P + 1]. Not for a step that verifies drafts.
   Tensor drafted_seqlens_k;  ///< int32 [P], the drafts included. None unless the step verifies drafts.
   int64_t max_seqlen_q = 0;
   int64_t max_seqlen_k = 0;

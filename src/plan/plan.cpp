@@ -75,13 +75,13 @@ void Plan::enqueue(const Segment& segment) const {
   }
 }
 
-void Plan::run(Arena& arena) {
+void Plan::set_up(Arena& arena) {
   arena.reserve(arena_bytes());
-  if (replay_ == Replay::kGraphFromSecondRun && !segments_.empty()) {
-    replay_ = Replay::kGraph;
-    segments_.clear();
-  }
   if (segments_.empty() || arena.data() != bound_arena_) bind(arena.data());
+}
+
+void Plan::run(Arena& arena) {
+  set_up(arena);
   for (const Segment& segment : segments_) {
     if (segment.graph) {
       segment.graph();
@@ -92,6 +92,10 @@ void Plan::run(Arena& arena) {
   if (trace_ != nullptr && !steps_.empty()) {
     stream_->synchronize();
     trace_->add_run(descriptions_, marks_);
+  }
+  if (replay_ == Replay::kGraphFromSecondRun) {
+    replay_ = Replay::kGraph;
+    segments_.clear();
   }
 }
 

@@ -39,7 +39,9 @@ class Plan {
 
   int64_t arena_bytes() const { return temporary_bytes_ + workspace_bytes_; }
 
-  /// Queues the calls on the stream. Only the first two runs, and one after the arena has moved, do any set-up.
+  /// Places the temporaries and captures the graphs. It does nothing again unless the arena has moved.
+  void set_up(Arena& arena);
+  /// Sets up, and queues the calls on the stream.
   void run(Arena& arena);
 
  private:

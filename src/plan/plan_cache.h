@@ -26,6 +26,12 @@ class PlanCache {
     return found->second.plan;
   }
 
+  /// The least key that is kept and is not less than `key`, or null.
+  const Key* first_from(const Key& key) const {
+    const auto found = entries_.lower_bound(key);
+    return found == entries_.end() ? nullptr : &found->first;
+  }
+
   void clear() { entries_.clear(); }
 
  private:

@@ -8,6 +8,10 @@ namespace tenon {
 namespace {
 
 // An order is followed by one message for each size that it holds.
+struct ShareInputs {
+  PlanKey key;
+};
+
 struct LoadAdapter {
   AdapterId id;
   size_t folder_size;
@@ -34,36 +38,34 @@ struct WakeUp {
   bool cache;
 };
 
-using Order = std::variant<PlanKey, LoadAdapter, PutAdapter, UpdateWeight, Sleep, WakeUp>;
+using Order = std::variant<PlanKey, ShareInputs, LoadAdapter, PutAdapter, UpdateWeight, Sleep, WakeUp>;
 static_assert(std::is_trivially_copyable_v<Order>);
 
 void give(const Team& team, Order order) { team.send(&order, sizeof order); }
 void await_all(const Team& team) { team.least(0); }
 
-// What a plan reads on every rank. The settings of sampling stay with the leader.
-std::optional<PlanInput> input_of(StepPlans& plans, const PlanKey& key) {
+PlanInput input_of(StepPlans& plans, const PlanKey& key) {
   const StepBuffers& buffers = plans.buffers(key.buffers);
-  if (key.layers) return buffers.inputs.uploaded(*key.layers);
-  if (key.head && key.head->task == HeadShape::Task::kScore) return buffers.sampler.uploaded_targets(*key.head);
-  return {};
+  if (key.pending) return buffers.inputs.uploaded(*key.pending);
+  return key.layers ? buffers.inputs.uploaded(*key.layers) : buffers.sampler.uploaded_targets(key.head.value());
 }
 
 class Follower {
  public:
   Follower(Team& team, Worker& worker) : team_(&team), worker_(&worker) {}
 
-  void operator()(const PlanKey& key) {
-    StepPlans& plans = worker_->plans();
+  void operator()(const ShareInputs& order) {
     Stream& copies = *worker_->backend().copies;
-    Fence* const done = plans.buffers(key.buffers).done.get();
-    if (const std::optional<PlanInput> input = input_of(plans, key)) {
-      if (done != nullptr) done->wait();
-      team_->receive(input->exchange->on_host<std::byte>());
-      input->exchange->upload(copies, input->bytes);
-      copies.synchronize();
-    }
-    plans.run(key);
-    if (done != nullptr) done->record();
+    const auto [exchange, bytes] = input_of(worker_->plans(), order.key);
+    if (Fence* const done = done_of(order.key)) done->wait();
+    team_->receive(exchange->on_host<std::byte>());
+    exchange->upload(copies, bytes);
+    copies.synchronize();
+  }
+
+  void operator()(const PlanKey& key) {
+    worker_->plans().run(key);
+    if (Fence* const done = done_of(key)) done->record();
   }
 
   void operator()(const LoadAdapter& order) {
@@ -96,6 +98,8 @@ class Follower {
   }
 
  private:
+  Fence* done_of(const PlanKey& key) const { return worker_->plans().buffers(key.buffers).done.get(); }
+
   std::string receive_text(size_t size) {
     std::string received(size, '\0');
     team_->receive(received.data());
@@ -109,12 +113,15 @@ class Follower {
 
 }  // namespace
 
-void Followers::run(StepPlans& plans, const PlanKey& key) const {
+void Followers::share_inputs(StepPlans& plans, const PlanKey& key) const {
   if (!exist()) return;
-  give(*team_, key);
-  if (const std::optional<PlanInput> input = input_of(plans, key)) {
-    team_->send(input->exchange->on_host<std::byte>(), input->bytes);
-  }
+  give(*team_, ShareInputs{key});
+  const auto [exchange, bytes] = input_of(plans, key);
+  team_->send(exchange->on_host<std::byte>(), bytes);
+}
+
+void Followers::run(const PlanKey& key) const {
+  if (exist()) give(*team_, key);
 }
 
 void Followers::load_adapter(AdapterId id, const std::filesystem::path& folder, std::vector<AdapterId> kept) const {

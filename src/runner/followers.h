@@ -15,8 +15,10 @@ class Followers {
   /// They may be anywhere in a step, so no later order is given.
   void abandon() const { team_->fail(); }
 
-  /// Before the leader runs a plan whose inputs it has uploaded.
-  void run(StepPlans& plans, const PlanKey& key) const;
+  /// Sends what the leader has uploaded for the plan, but for the settings of sampling, which only it reads.
+  void share_inputs(StepPlans& plans, const PlanKey& key) const;
+  /// Before the leader runs the plan.
+  void run(const PlanKey& key) const;
   /// Waits until each has read its part. They forget the adapters that are not `kept`.
   void load_adapter(AdapterId id, const std::filesystem::path& folder, std::vector<AdapterId> kept) const;
   void put_adapter(int64_t slot, AdapterId id) const;

@@ -1,8 +1,6 @@
 #include "runner/runner.h"
 
 #include <cmath>
-#include <numeric>
-#include <ranges>
 #include <utility>
 
 namespace tenon {
@@ -12,49 +10,74 @@ Runner::Runner(Worker& worker, Team* team)
       followers_(team),
       slots_(worker.limits().max_adapters, kNoAdapter),
       slots_used_(slots_.size()),
-      head_rows_(worker.limits().max_picks()) {}
-
-// Each pass goes on from the states that the one before left, and the first from those of the last batch.
-void Runner::draft(std::span<const Chunk> chunks) {
-  auto& [inputs, sampler, done] = worker_->plans().buffers(started_.buffers);
-  Stream& copies = *worker_->backend().copies;
-  source_rows_.clear();
-  for (const Chunk& chunk : chunks)
-    source_rows_.push_back(inputs.token_of_head_row(chunk.sequence->picked_row.value()));
-  const StepShape shape = inputs.shape_of_draft_pass(chunks);
-  for (int64_t index = 0; index < std::ssize(chunks.front().drafts); ++index) {
-    inputs.upload_draft_pass(chunks, index, source_rows_, shape, worker_->limits().groups, copies);
-    HeadShape head = sampler.upload_settings(HeadShape::Task::kPickAfterEach, head_rows_.of_draft(chunks, index),
-                                             shape.decodes, copies);
-    head.num_logprobs.reset();
-    copies.synchronize();
-    run({.layers = shape, .head = head, .buffers = started_.buffers, .drafts = true});
-    worker_->backend().kernels->synchronize();
-    sampler.download(head, copies);
-    for (int64_t row = 0; row < std::ssize(chunks); ++row) chunks[row].drafts[index] = sampler.token(row);
-    std::iota(source_rows_.begin(), source_rows_.end(), 0);
-  }
+      head_rows_(worker.limits().max_picks()) {
+  last_offsets_.reserve(worker.limits().max_picks() + 1);
 }
 
-// A step of decodes is one plan, and so one launch. Penalties and grammars need the last token on the host, so there
-// the head follows in `finish`, while the layers keep the device busy.
+// A step of decodes is one plan, and so one launch. Penalties and grammars need the tokens before a row on the host, so
+// there the head follows in `finish`, while the layers keep the device busy.
 void Runner::start(const Schedule& schedule) {
   if (schedule.chunks.empty()) return;
-  worker_->cache().touch_new_pages(schedule);
-  const size_t buffers = (started_.buffers + 1) % worker_->plans().num_buffers();
-  StepInputs& inputs = worker_->plans().buffers(buffers).inputs;
+  StepPlans& plans = worker_->plans();
   Stream& copies = *worker_->backend().copies;
-  const StepShape shape = inputs.shape_of(schedule);
-  if (shape.has_adapters) place_adapters(schedule);
-  inputs.upload(schedule, shape, worker_->limits().groups, slots_, copies);
+  worker_->cache().touch_new_pages(schedule);
+  const StepShape shape = plans.inputs().shape_of(schedule);
+  // A step whose drafts come from the host overlaps no other, so it needs plans for only one set of buffers.
+  const size_t buffers = shape.verifies && !plans.has_mtp() ? 0 : (started_.buffers + 1) % plans.num_buffers();
   started_ = {.layers = shape, .buffers = buffers};
-  const auto waits = [](const Chunk& chunk) { return chunk.sequence->needs_awaited_token(); };
+
+  StepInputs& inputs = plans.buffers(buffers).inputs;
+  if (shape.has_adapters) place_adapters(schedule);
+  const PlanKey settling{
+      .buffers = buffers,
+      .pending = inputs.upload(schedule, shape, {worker_->limits().groups, slots_, last_offsets_}, copies)};
+  if (plans.has_mtp()) {
+    const std::span offsets = inputs.offsets_on_host(shape);
+    last_offsets_.assign(offsets.begin(), offsets.end());
+  }
+  const auto waits = [&](const Chunk& chunk) {
+    const bool has_unknown_drafts = plans.has_mtp() && !chunk.drafts.empty();
+    return chunk.sequence->needs_awaited_token() || (has_unknown_drafts && needs_last_token(chunk.sequence->params));
+  };
   if (shape.is_decode() && std::ranges::none_of(schedule.chunks, waits)) {
     started_.head = upload_settings(schedule);
-    if (worker_->plans().has_mtp()) started_.remembered = shape;
+    if (plans.has_mtp()) started_.remembered = shape;
   }
   copies.synchronize();
+
+  followers_.share_inputs(plans, started_);
+  if (settling.pending) {
+    followers_.share_inputs(plans, settling);
+    run(settling);
+  }
+  if (makes_drafts(shape)) make_drafts(schedule);
   run(started_);
+}
+
+void Runner::make_drafts(const Schedule& schedule) {
+  auto& [sampler, begun, ended, done] = worker_->plans().draft_buffers(started_.buffers);
+  Stream& copies = *worker_->backend().copies;
+  HeadShape head =
+      sampler.upload_settings(HeadShape::Task::kPickAfterEach, head_rows_.of_drafts(schedule.after_decodes()),
+                              started_.layers.value().prompts, copies);
+  head.num_logprobs.reset();
+  copies.synchronize();
+  begun->record();
+  run({.layers = started_.layers, .head = head, .buffers = started_.buffers, .drafts = true});
+  ended->record();
+  if (done) done->record();
+}
+
+void Runner::await_drafts(const Schedule& schedule) {
+  const StepInputs& inputs = worker_->plans().buffers(started_.buffers).inputs;
+  Stream& copies = *worker_->backend().copies;
+  if (const auto& done = worker_->plans().draft_buffers(started_.buffers).done) done->wait();
+  inputs.download_drafts(started_.layers.value(), copies);
+  copies.synchronize();
+  for (int64_t row = 0; const Chunk& chunk : schedule.chunks) {
+    for (TokenId& draft : chunk.drafts) draft = inputs.draft_after(row++);
+    ++row;
+  }
 }
 
 // An adapter that has no slot takes the one that has been unused for longest.
@@ -83,18 +106,26 @@ void Runner::collect(std::vector<Pick>& picks) {
   const PlanKey batch = std::exchange(finished_, std::nullopt).value();
   const auto& [inputs, sampler, done] = worker_->plans().buffers(batch.buffers);
   if (done) done->wait();
+  drafting_seconds_ = 0;
   if (!batch.head) return;
-  sampler.download(*batch.head, *worker_->backend().copies);
+  Stream& copies = *worker_->backend().copies;
+  if (makes_drafts(batch.layers.value())) {
+    const DraftBuffers& drafting = worker_->plans().draft_buffers(batch.buffers);
+    drafting_seconds_ = drafting.ended->microseconds_since(*drafting.begun) / 1e6;
+    inputs.download_drafts(*batch.layers, copies);
+  }
+  sampler.download(*batch.head, copies);
   for (const SampledChunk& chunk : sampled_) collect_chunk(chunk, batch, picks);
 }
 
 // Each row's token is what a plain step would have picked, provided that the drafts before it were right.
 void Runner::collect_chunk(const SampledChunk& chunk, const PlanKey& batch, std::vector<Pick>& picks) const {
-  const Sampler& sampler = worker_->plans().buffers(batch.buffers).sampler;
+  const auto& [inputs, sampler, done] = worker_->plans().buffers(batch.buffers);
   // Even a wrong draft's NaN can spoil the rows before it.
-  bool is_finite = std::ranges::all_of(std::views::iota(size_t{0}, chunk.drafts.size() + 1), [&](int64_t index) {
-    return sampler.has_finite_logits(chunk.first_row + index);
-  });
+  bool is_finite = true;
+  for (int64_t index = 0; index <= chunk.num_drafts; ++index) {
+    is_finite &= sampler.has_finite_logits(chunk.first_row + index);
+  }
   const size_t first = picks.size();
   for (int64_t index = 0;; ++index) {
     const int64_t row = chunk.first_row + index;
@@ -104,7 +135,7 @@ void Runner::collect_chunk(const SampledChunk& chunk, const PlanKey& batch, std:
       pick.logprobs = sampler.logprobs(batch.head.value(), row, *chunk.num_logprobs);
       if (std::isnan(pick.logprobs[0].logprob)) is_finite = false;  // A mask has hidden the cause.
     }
-    if (index == std::ssize(chunk.drafts) || pick.token_id != chunk.drafts[index] || !pick.error.empty()) break;
+    if (index == chunk.num_drafts || pick.token_id != inputs.draft_after(row) || !pick.error.empty()) break;
   }
   picks[first].is_finite = is_finite;
 }
@@ -126,6 +157,7 @@ void Runner::finish(const Schedule& schedule, std::vector<Scores>& scores) {
     if (chunk.sequence->awaits_scores()) scores.push_back(score(chunk, inputs.first_token(index)));
   }
   if (!started_.head) {
+    if (makes_drafts(started_.layers.value())) await_drafts(schedule);
     if (std::ranges::any_of(schedule.chunks, &Chunk::samples)) started_.head = upload_settings(schedule);
     if (worker_->plans().has_mtp()) started_.remembered = started_.layers;
     worker_->backend().copies->synchronize();
@@ -137,7 +169,7 @@ void Runner::finish(const Schedule& schedule, std::vector<Scores>& scores) {
   for (int64_t row = 0; const Chunk& chunk : schedule.chunks) {
     const Sequence& sequence = *chunk.sequence;
     if (chunk.samples()) {
-      sampled_.push_back({sequence.id, row, chunk.drafts, sequence.params.logprobs});
+      sampled_.push_back({sequence.id, row, std::ssize(chunk.drafts), sequence.params.logprobs});
       if (sequence.constraint) sampled_.back().grammar_error = sequence.constraint->error();
     }
     row += 1 + std::ssize(chunk.drafts);
@@ -154,7 +186,7 @@ void Runner::abandon() {
 }
 
 void Runner::run(const PlanKey& key) {
-  followers_.run(worker_->plans(), key);
+  followers_.run(key);
   worker_->plans().run(key);
 }
 
@@ -170,7 +202,9 @@ Scores Runner::score(const Chunk& chunk, int64_t first_row) {
     const HeadShape shape{.task = HeadShape::Task::kScore, .rows = bucket(rows, 1), .num_logprobs = num_logprobs};
     sampler.upload_targets(shape, first_row + position - sequence.num_computed,
                            std::span(sequence.tokens).subspan(position + 1, rows), stream);
-    run({.head = shape, .buffers = started_.buffers});
+    const PlanKey key{.head = shape, .buffers = started_.buffers};
+    followers_.share_inputs(worker_->plans(), key);
+    run(key);
     sampler.download(shape, stream);
     for (int64_t row = 0; row < rows; ++row) scores.positions.push_back(sampler.logprobs(shape, row, num_logprobs));
   }

@@ -19,9 +19,16 @@ class Runner {
   bool holds_batch() const { return finished_.has_value(); }
   int64_t num_plans_built() const { return worker_->plans().num_built(); }
 
-  /// Has the model's MtpHead write the chunks' drafts. Each must be a decode, and the last batch have been collected.
-  void draft(std::span<const Chunk> chunks);
-  /// Queues all that needs no awaited token on the host.
+  /// About how long a schedule of decodes would wait for its plan, if `drafted` of them were given `num_drafts` each.
+  double seconds_to_plan(const Schedule& schedule, int64_t drafted, int64_t num_drafts) const {
+    return worker_->plans().seconds_to_build(
+        worker_->plans().inputs().shape_with_drafts(schedule, drafted, num_drafts));
+  }
+  /// What the device spent on making the drafts of the batch that was last collected.
+  double drafting_seconds() const { return drafting_seconds_; }
+
+  /// Queues all that needs no awaited token on the host. If the model has an MtpHead, that makes the drafts. Otherwise
+  /// they must have been written, and every token of their batch be known.
   void start(const Schedule& schedule);
   /// Waits for the last finished batch, and appends the picks of its chunks.
   void collect(std::vector<Pick>& picks);
@@ -34,11 +41,14 @@ class Runner {
   struct SampledChunk {
     RequestId request_id;
     int64_t first_row;
-    std::span<const TokenId> drafts;
+    int64_t num_drafts;
     std::optional<int64_t> num_logprobs;
     std::string grammar_error;
   };
 
+  bool makes_drafts(const StepShape& shape) const { return shape.verifies && worker_->plans().has_mtp(); }
+  void make_drafts(const Schedule& schedule);
+  void await_drafts(const Schedule& schedule);
   void place_adapters(const Schedule& schedule);
   HeadShape upload_settings(const Schedule& schedule);
   void collect_chunk(const SampledChunk& chunk, const PlanKey& batch, std::vector<Pick>& picks) const;
@@ -53,9 +63,9 @@ class Runner {
   PlanKey started_;
   std::optional<PlanKey> finished_;  ///< Until it is collected.
   std::vector<SampledChunk> sampled_;
-  // Scratch, kept for its capacity.
-  HeadRows head_rows_;
-  std::vector<int32_t> source_rows_;
+  std::vector<int32_t> last_offsets_;  ///< The input offsets of the last batch, if the model has an MtpHead.
+  double drafting_seconds_ = 0;
+  HeadRows head_rows_;  ///< Scratch, kept for its capacity.
 };
 
 }  // namespace tenon

@@ -119,7 +119,8 @@ Limits requested_limits(const EngineOptions& options, int64_t max_positions, con
 Limits with_room_for_drafts(Limits limits, int64_t max_drafts) {
   limits.max_draft_tokens = std::min(
       {SpeculationSettings::kMostDraftsInStep, limits.max_num_seqs * max_drafts, limits.max_num_batched_tokens - 1});
-  if (limits.num_state_slots > 0) limits.num_state_slots += 2 * max_drafts;  // Drafts take half of the free ones.
+  // Drafts take half of the free slots, while those of the step before may still hold theirs.
+  if (limits.num_state_slots > 0) limits.num_state_slots += 3 * max_drafts;
   return limits;
 }
 

@@ -1,6 +1,9 @@
 #include "runner/step_plans.h"
 
+#include <chrono>
+
 #include "ops/all_gather.h"
+#include "ops/copy.h"
 #include "ops/index_select.h"
 
 namespace tenon {
@@ -10,15 +13,19 @@ using enum HeadShape::Task;
 
 constexpr size_t kMostPlansPerBuffers = 128;
 
+std::unique_ptr<Fence> fence_of(Stream& stream) {
+  auto* const async = dynamic_cast<AsyncStream*>(&stream);
+  return async == nullptr ? nullptr : async->create_fence();
+}
+
 std::vector<StepBuffers> make_buffers(const Backend& backend, const LoadedModel& model, const Limits& limits, Rank rank,
                                       size_t count) {
-  auto* const async = dynamic_cast<AsyncStream*>(backend.kernels.get());
   std::vector<StepBuffers> buffers;
   while (buffers.size() < count) {
     buffers.push_back({StepInputs(*backend.device, limits, /*feeds_mtp=*/model.model().mtp() != nullptr),
                        Sampler(*backend.device, model.dtype(), model.traits().vocab_size,
                                std::max(limits.max_picks(), kScoredRows), /*leads=*/rank.index == 0),
-                       async == nullptr ? nullptr : async->create_fence()});
+                       fence_of(*backend.kernels)});
   }
   return buffers;
 }
@@ -28,6 +35,7 @@ std::vector<StepBuffers> make_buffers(const Backend& backend, const LoadedModel&
 Plan::Replay replay_for(const PlanKey& key) {
   constexpr int64_t kMostCapturedTokens = 1024;
   const std::optional<StepShape>& shape = key.layers ? key.layers : key.remembered;
+  if (key.pending) return Plan::Replay::kDirect;  // It is one kernel.
   if (!shape || shape->is_decode()) return Plan::Replay::kGraph;
   return shape->tokens <= kMostCapturedTokens ? Plan::Replay::kGraphFromSecondRun : Plan::Replay::kDirect;
 }
@@ -43,20 +51,35 @@ StepPlans::StepPlans(Backend& backend, const LoadedModel& model, const KvCache& 
       states_(&states),
       num_ranks_(rank.count),
       max_picks_(limits.max_picks()),
+      max_draft_tokens_(limits.max_draft_tokens),
       takes_adapters_(limits.max_adapters > 0),
       buffers_(make_buffers(backend, model, limits, rank, double_buffers ? 2 : 1)),
       hidden_(backend.unplaced(model.dtype(), {inputs().largest().tokens, model.traits().hidden_size})),
       arena_(*backend.device, *backend.kernels),
-      plans_(kMostPlansPerBuffers * buffers_.size()) {}
+      plans_(kMostPlansPerBuffers * buffers_.size()) {
+  Stream& stream = *backend.kernels;
+  while (has_mtp() && draft_buffers_.size() < buffers_.size()) {
+    draft_buffers_.push_back({Sampler(*backend.device, model.dtype(), model.traits().vocab_size, limits.max_num_seqs,
+                                      /*leads=*/rank.index == 0),
+                              stream.create_mark(), stream.create_mark(), fence_of(stream)});
+  }
+}
 
 void StepPlans::record(Recorder& recorder, const PlanKey& key) const {
   const auto& [inputs, sampler, done] = buffers_[key.buffers];
-  if (key.layers)
-    key.drafts ? record_draft_pass(recorder, *key.layers, inputs) : record_layers(recorder, *key.layers, key.buffers);
-  if (key.head) sampler.record(recorder, *key.head, model_->model(), hidden_, inputs.input_offsets(key.head->rows));
+  if (key.pending) {
+    const StepBuffers& last = before(key.buffers);
+    return inputs.record_pending(recorder, *key.pending, last.inputs, leaders_picks(recorder, last.sampler));
+  }
+  if (key.drafts) return record_drafting(recorder, key.layers.value(), key.head.value(), key.buffers);
+  if (key.layers) record_layers(recorder, *key.layers, key.buffers);
+  if (key.head) {
+    sampler.record(recorder, *key.head, model_->model(), hidden_, inputs.input_offsets(key.head->rows),
+                   inputs.draw_positions(key.head->rows));
+  }
   if (!key.remembered) return;
   Batch batch = batch_of(inputs, *key.remembered);
-  batch.token_ids = inputs.record_next_tokens(recorder, *key.remembered, leaders_picks(recorder, key.buffers));
+  batch.token_ids = inputs.record_next_tokens(recorder, *key.remembered, leaders_picks(recorder, sampler));
   mtp_->remember(recorder, batch, hidden_.narrow(0, 0, key.remembered->tokens));
 }
 
@@ -67,25 +90,37 @@ Batch StepPlans::batch_of(const StepInputs& inputs, const StepShape& shape) cons
   return batch;
 }
 
-// Where there are drafts, the host knows every token, and draft passes may have written over the last picks.
+// Whoever has written a step's drafts has written all of its tokens.
 void StepPlans::record_layers(CallSink& sink, const StepShape& shape, size_t buffers) const {
   const StepInputs& inputs = buffers_[buffers].inputs;
   if (shape.decodes > 0 && !shape.verifies) {
-    inputs.record_decoded_tokens(sink, shape, leaders_picks(sink, (buffers + 1) % num_buffers()));
+    inputs.record_decoded_tokens(sink, shape, leaders_picks(sink, before(buffers).sampler));
   }
   model_->forward(sink, batch_of(inputs, shape), hidden_.narrow(0, 0, shape.tokens), inputs.token_slots(shape));
 }
 
-void StepPlans::record_draft_pass(CallSink& sink, const StepShape& shape, const StepInputs& inputs) const {
-  const Tensor hidden = hidden_.narrow(0, 0, shape.tokens);
-  const Tensor states = sink.temporary(hidden.dtype, hidden.shape);
-  sink.call(ops::IndexSelect{hidden_, 0, inputs.source_rows(shape), states});
-  mtp_->predict(sink, batch_of(inputs, shape), states, hidden);
+// Each pass goes on from the states that the one before left, and the first from those of the last batch.
+void StepPlans::record_drafting(CallSink& sink, const StepShape& shape, const HeadShape& head, size_t buffers) const {
+  const StepInputs& inputs = buffers_[buffers].inputs;
+  const Sampler& sampler = draft_buffers_[buffers].sampler;
+  inputs.record_decoded_tokens(sink, shape, leaders_picks(sink, before(buffers).sampler));
+  Tensor states = sink.temporary(hidden_.dtype, hidden_.shape.with(0, shape.prompts));
+  sink.call(ops::IndexSelect{hidden_, 0, inputs.hidden_rows(shape), states});
+  for (int64_t index = 0; index < shape.num_drafts(); ++index) {
+    DraftPass pass = inputs.draft_pass(shape, index);
+    pass.batch.caches = cache_->layers(pass.addresses);
+    const Tensor predicted = sink.temporary(states.dtype, states.shape);
+    mtp_->predict(sink, pass.batch, states, predicted);
+    sampler.record(sink, head, model_->model(), predicted, /*input_offsets=*/{}, pass.draw_positions);
+    sink.call(ops::Copy{pass.drafts, leaders_picks(sink, sampler).narrow(0, 0, shape.prompts)});
+    states = predicted;
+  }
+  inputs.record_drafts(sink, shape);
 }
 
 // Only rank 0 samples. The others get its tokens on the device, so that they too can look ahead.
-Tensor StepPlans::leaders_picks(CallSink& sink, size_t buffers) const {
-  const Tensor& own = buffers_[buffers].sampler.picked();
+Tensor StepPlans::leaders_picks(CallSink& sink, const Sampler& sampler) const {
+  const Tensor& own = sampler.picked();
   if (num_ranks_ == 1) return own;
   const Tensor by_rank = sink.temporary(own.dtype, {num_ranks_, own.shape[0]});
   sink.call(ops::AllGather{by_rank, own});
@@ -102,10 +137,13 @@ void StepPlans::record_extremes(Recorder& recorder) const {
       record(recorder, {shape});
     }
   }
-  if (has_mtp()) {
-    record(recorder, {.remembered = largest});
-    for (const int64_t rows : {int64_t{1}, largest.decodes}) {
-      record(recorder, {.layers = StepShape{.tokens = rows, .decodes = rows, .pages = largest.pages}, .drafts = true});
+  if (has_mtp()) record(recorder, {.remembered = largest});
+  if (has_mtp() && max_draft_tokens_ > 0) {
+    record(recorder, {.pending = PendingShape{.entries = 1, .num_drafts = 1}});
+    for (const int64_t rows : {int64_t{1}, std::min(largest.decodes, max_draft_tokens_)}) {
+      const StepShape shape{
+          .tokens = 2 * rows, .prompts = rows, .max_seqlen_q = 2, .pages = largest.pages, .verifies = true};
+      record(recorder, {.layers = shape, .head = HeadShape{.task = kPickAfterEach, .rows = rows}, .drafts = true});
     }
   }
   record(recorder, {.head = HeadShape{.task = kScore, .rows = kScoredRows, .num_logprobs = 0}});
@@ -122,16 +160,28 @@ void StepPlans::release() {
   hidden_memory_ = {};
 }
 
+double StepPlans::seconds_to_build(const StepShape& shape) const {
+  const PlanKey* const nearest = plans_.first_from({.layers = shape});
+  return nearest != nullptr && nearest->layers == shape ? 0 : last_build_seconds_;
+}
+
+Plan StepPlans::build(const PlanKey& key) {
+  const auto start = std::chrono::steady_clock::now();
+  ++num_built_;
+  Recorder recorder(*backend_->device, backend_->selector);
+  record(recorder, key);
+  Plan plan(recorder, *backend_->kernels, captures_graphs_ ? replay_for(key) : Plan::Replay::kDirect, trace_.get(),
+            observer_);
+  plan.set_up(arena_);
+  if (key.layers && key.layers->is_decode() && !key.drafts) {
+    last_build_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  return plan;
+}
+
 void StepPlans::run(const PlanKey& key) {
   if (trace_ && key.layers) trace_->set_phase(key.layers->is_decode() ? "decode" : "prefill");
-  const auto build = [&] {
-    ++num_built_;
-    Recorder recorder(*backend_->device, backend_->selector);
-    record(recorder, key);
-    return Plan(recorder, *backend_->kernels, captures_graphs_ ? replay_for(key) : Plan::Replay::kDirect, trace_.get(),
-                observer_);
-  };
-  plans_.get(key, build).run(arena_);
+  plans_.get(key, [&] { return build(key); }).run(arena_);
 }
 
 }  // namespace tenon

@@ -22,13 +22,22 @@ struct StepBuffers {
   std::unique_ptr<Fence> done;  ///< Null if the stream does its work at once.
 };
 
+/// What an MtpHead needs besides, to make one batch's drafts.
+struct DraftBuffers {
+  Sampler sampler;
+  std::unique_ptr<TimeMark> begun;
+  std::unique_ptr<TimeMark> ended;
+  std::unique_ptr<Fence> done;  ///< As for StepBuffers.
+};
+
 /// Names a plan of the layers, of the head, or of both.
 struct PlanKey {
   std::optional<StepShape> layers;
   std::optional<HeadShape> head;
   size_t buffers = 0;
   std::optional<StepShape> remembered;  ///< The step that an MtpHead takes in, once its tokens have been picked.
-  bool drafts = false;                  ///< The layers are the MtpHead's.
+  bool drafts = false;  ///< The layers and the head are an MtpHead's, once for each of the step's drafts.
+  std::optional<PendingShape> pending;  ///< Instead of all that: settles the step's pending inputs.
 
   auto operator<=>(const PlanKey&) const = default;
 };
@@ -42,8 +51,12 @@ class StepPlans {
   bool has_mtp() const { return mtp_ != nullptr; }
   /// A step that had to build a plan says little about the time of the next.
   int64_t num_built() const { return num_built_; }
+  /// About how long a step of decodes would wait for its plan. 0 if it has one.
+  double seconds_to_build(const StepShape& shape) const;
   size_t num_buffers() const { return buffers_.size(); }
   StepBuffers& buffers(size_t index) { return buffers_[index]; }
+  /// Only with an MtpHead.
+  DraftBuffers& draft_buffers(size_t index) { return draft_buffers_[index]; }
   const StepInputs& inputs() const { return buffers_[0].inputs; }
 
   /// Needs no memory behind any tensor.
@@ -66,8 +79,10 @@ class StepPlans {
  private:
   Batch batch_of(const StepInputs& inputs, const StepShape& shape) const;
   void record_layers(CallSink& sink, const StepShape& shape, size_t buffers) const;
-  void record_draft_pass(CallSink& sink, const StepShape& shape, const StepInputs& inputs) const;
-  Tensor leaders_picks(CallSink& sink, size_t buffers) const;
+  void record_drafting(CallSink& sink, const StepShape& shape, const HeadShape& head, size_t buffers) const;
+  Tensor leaders_picks(CallSink& sink, const Sampler& sampler) const;
+  const StepBuffers& before(size_t buffers) const { return buffers_[(buffers + 1) % num_buffers()]; }
+  Plan build(const PlanKey& key);
 
   Backend* backend_;
   const LoadedModel* model_;
@@ -76,8 +91,10 @@ class StepPlans {
   const StatePool* states_;
   int num_ranks_;
   int64_t max_picks_;
+  int64_t max_draft_tokens_;
   bool takes_adapters_;
   std::vector<StepBuffers> buffers_;
+  std::vector<DraftBuffers> draft_buffers_;
   Tensor hidden_;  ///< Carries the layers' result to the head, whose plans may be separate.
   Buffer hidden_memory_;
   Arena arena_;
@@ -86,6 +103,7 @@ class StepPlans {
   CallObserver* observer_ = nullptr;
   PlanCache<PlanKey> plans_;
   int64_t num_built_ = 0;
+  double last_build_seconds_ = 0;  ///< Of the model's layers, in a step of decodes.
 };
 
 }  // namespace tenon

@@ -10,9 +10,12 @@ std::span<const HeadRow> HeadRows::of_step(const Schedule& schedule) {
   return rows_;
 }
 
-std::span<const HeadRow> HeadRows::of_draft(std::span<const Chunk> chunks, int64_t index) {
+std::span<const HeadRow> HeadRows::of_drafts(std::span<const Chunk> chunks) {
   rows_.clear();
-  for (const Chunk& chunk : chunks) add(chunk, index);
+  for (const Chunk& chunk : chunks) {
+    add(chunk, /*num_drafts=*/0);
+    rows_.back().follows_grammar = false;
+  }
   return rows_;
 }
 

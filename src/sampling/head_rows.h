@@ -12,8 +12,7 @@ struct HeadRow {
   /// The sequence's tokens and those drafts, if its settings have a use for them.
   std::span<const TokenId> tokens;
   std::span<const LogitAdjustments::Entry> adjustments;
-
-  int64_t position() const { return std::ssize(sequence->tokens) + num_drafts; }
+  bool follows_grammar = true;
 };
 
 /// Lists the rows of a plan of the LM head. A list is valid until the next.
@@ -23,8 +22,9 @@ class HeadRows {
 
   /// A row for each chunk, followed by one for each of its drafts.
   std::span<const HeadRow> of_step(const Schedule& schedule);
-  /// A row for draft `index` of each chunk.
-  std::span<const HeadRow> of_draft(std::span<const Chunk> chunks, int64_t index);
+  /// A row for each chunk, which serves for all of its drafts. They are made before the host knows the tokens before
+  /// them, so they get the penalties as they stand, and no grammar.
+  std::span<const HeadRow> of_drafts(std::span<const Chunk> chunks);
 
  private:
   /// A sequence as it would be with its drafts. It is kept for its capacity.

@@ -37,7 +37,7 @@ Sampler::Tensors Sampler::carve(const HeadShape& shape) const {
 }
 
 void Sampler::record(CallSink& sink, const HeadShape& shape, const Model& model, const Tensor& hidden,
-                     const Tensor& input_offsets) const {
+                     const Tensor& input_offsets, const Tensor& positions) const {
   const Tensors t = carve(shape);
   const Tensor selected = shape.task == kPickAfterEach ? hidden.narrow(0, 0, shape.rows)
                                                        : sink.temporary(hidden.dtype, hidden.shape.with(0, shape.rows));
@@ -49,13 +49,14 @@ void Sampler::record(CallSink& sink, const HeadShape& shape, const Model& model,
   }
   const Tensor logits = model.logits(sink, selected);
   if (!leads_) return;
-  if (shape.task != kScore) record_pick(sink, shape, logits, t.tokens);
+  if (shape.task != kScore) record_pick(sink, shape, logits, positions, t.tokens);
   if (shape.num_logprobs) {
     sink.call(ops::ComputeTopkLogprobs{logits, *shape.num_logprobs, t.tokens, t.top_tokens, t.logprobs, t.ranks});
   }
 }
 
-void Sampler::record_pick(CallSink& sink, const HeadShape& head, const Tensor& logits, const Tensor& tokens) const {
+void Sampler::record_pick(CallSink& sink, const HeadShape& head, const Tensor& logits, const Tensor& positions,
+                          const Tensor& tokens) const {
   const PickShape& shape = head.pick;
   Tensor adjusted = logits;
   if (shape.max_adjustments > 0) {
@@ -67,7 +68,7 @@ void Sampler::record_pick(CallSink& sink, const HeadShape& head, const Tensor& l
   }
   if (shape.masks) sink.call(inputs_.masks().apply(adjusted));
   if (shape.takes_greatest) sink.call(ops::Argmax{.input = adjusted, .dim = -1, .out = tokens});
-  if (shape.draws) sink.call(inputs_.draw(adjusted, tokens));
+  if (shape.draws) sink.call(inputs_.draw(adjusted, positions, tokens));
   record_picked_logits(sink, logits, tokens);
 }
 

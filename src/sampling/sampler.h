@@ -30,9 +30,9 @@ class Sampler {
   /// Unless it `leads`, a plan ends with the logits.
   Sampler(Device& device, DType dtype, int64_t vocab_size, int64_t max_rows, bool leads = true);
 
-  /// `input_offsets` is only read for kPickAfterLast.
+  /// `input_offsets` is only read for kPickAfterLast. `positions` are those of the tokens to be drawn.
   void record(CallSink& sink, const HeadShape& shape, const Model& model, const Tensor& hidden,
-              const Tensor& input_offsets) const;
+              const Tensor& input_offsets, const Tensor& positions) const;
 
   /// Before a plan that picks tokens, whose shape it gives.
   HeadShape upload_settings(HeadShape::Task task, std::span<const HeadRow> rows, int64_t padded_rows, Stream& stream);
@@ -66,7 +66,8 @@ class Sampler {
   };
 
   Tensors carve(const HeadShape& shape) const;
-  void record_pick(CallSink& sink, const HeadShape& head, const Tensor& logits, const Tensor& tokens) const;
+  void record_pick(CallSink& sink, const HeadShape& head, const Tensor& logits, const Tensor& positions,
+                   const Tensor& tokens) const;
   void record_picked_logits(CallSink& sink, const Tensor& logits, const Tensor& tokens) const;
 
   bool leads_;

@@ -34,7 +34,6 @@ PickShape SamplingInputs::upload(std::span<const HeadRow> rows, int64_t padded_r
     if (!rows[row].samples) continue;
     const SamplingParams& params = rows[row].sequence->params;
     settings[row] = {.seed = params.seed.value(),
-                     .position = rows[row].position(),
                      .top_k = params.top_k,
                      .temperature = is_greedy(params) ? 0 : params.temperature,
                      .top_p = params.top_p,
@@ -91,7 +90,7 @@ ops::AdjustLogits SamplingInputs::adjust(const Tensor& logits, const Tensor& out
           .out = out};
 }
 
-ops::SampleTokens SamplingInputs::draw(const Tensor& logits, const Tensor& out) const {
+ops::SampleTokens SamplingInputs::draw(const Tensor& logits, const Tensor& positions, const Tensor& out) const {
   const auto of_rows = [&](DType dtype, size_t offset) { return rows_.column<Row>(dtype, offset, logits.shape[0]); };
   return {.logits = logits,
           .temperature = of_rows(kFloat32, offsetof(Row, temperature)),
@@ -99,7 +98,7 @@ ops::SampleTokens SamplingInputs::draw(const Tensor& logits, const Tensor& out) 
           .top_k = of_rows(kInt64, offsetof(Row, top_k)),
           .top_p = of_rows(kFloat32, offsetof(Row, top_p)),
           .seeds = of_rows(kInt64, offsetof(Row, seed)),
-          .positions = of_rows(kInt64, offsetof(Row, position)),
+          .positions = positions,
           .out = out};
 }
 

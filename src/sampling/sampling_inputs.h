@@ -30,14 +30,13 @@ class SamplingInputs {
 
   /// These are for the shape that `upload` last gave.
   ops::AdjustLogits adjust(const Tensor& logits, const Tensor& out) const;
-  ops::SampleTokens draw(const Tensor& logits, const Tensor& out) const;
+  ops::SampleTokens draw(const Tensor& logits, const Tensor& positions, const Tensor& out) const;
   const TokenMasks& masks() const { return masks_; }
 
  private:
   /// One row's settings. The operators read each member as a strided tensor.
   struct Row {
     int64_t seed = 0;
-    int64_t position = 0;
     int64_t top_k = 0;
     float temperature = 0;
     float top_p = 1;

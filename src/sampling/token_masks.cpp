@@ -11,7 +11,7 @@ using enum Constraint::Outlook;
 // same goes for a row after a draft that is one.
 bool needs_mask(const HeadRow& row) {
   const Sequence& sequence = *row.sequence;
-  if (!sequence.constraint || !row.samples) return false;
+  if (!sequence.constraint || !row.samples || !row.follows_grammar) return false;
   return (!sequence.awaits_token && row.num_drafts == 0) || !sequence.stops_at(row.tokens.back());
 }
 

@@ -52,7 +52,7 @@ bool PageKeeper::reserve(Sequence& sequence) {
   for (size_t index = 0; index < groups_.size(); ++index) {
     Group& group = groups_[index];
     const int64_t count =
-        std::min(end_page(group, sequence, sequence.num_computed) - end_of(index), group.pool.num_free());
+        std::clamp<int64_t>(end_page(group, sequence, sequence.num_computed) - end_of(index), 0, group.pool.num_free());
     group.pool.reserve(count);
     sequence.page_tables[index].num_reserved += count;
   }
@@ -153,7 +153,7 @@ int64_t PageKeeper::reach(const Sequence& sequence) const {
 }
 
 void PageKeeper::allocate(Sequence& sequence, int64_t begin, int64_t end) {
-  if (states_) states_->plan_snapshots(sequence, begin, end);
+  if (states_ && sequence.num_awaited_drafts == 0) states_->plan_snapshots(sequence, begin, end);
   for (size_t index = 0; index < groups_.size(); ++index) {
     PageTable& table = sequence.page_tables[index];
     for (; std::ssize(table.pages) * page_size_ < end; --table.num_reserved) {
@@ -180,7 +180,7 @@ void PageKeeper::publish(Sequence& sequence, int64_t num_tokens) {
 }
 
 bool PageKeeper::allocate_drafts(Sequence& sequence, int64_t count) {
-  const int64_t end = ceil_div(std::ssize(sequence.tokens) + count, page_size_);
+  const int64_t end = ceil_div(sequence.greatest_length() + count + 1, page_size_);
   const int64_t missing = end - std::ssize(sequence.page_tables.front().pages);
   if (std::ranges::any_of(groups_, [&](const Group& group) { return group.pool.num_free() < missing; })) return false;
   if (states_ && !states_->has_room_for_drafts(count)) return false;
@@ -193,10 +193,10 @@ bool PageKeeper::allocate_drafts(Sequence& sequence, int64_t count) {
   return true;
 }
 
-void PageKeeper::release_after_computed(Sequence& sequence) {
+void PageKeeper::release_after(Sequence& sequence, int64_t num_tokens) {
   for (size_t index = 0; index < groups_.size(); ++index) {
     std::vector<PageId>& pages = sequence.page_tables[index].pages;
-    for (; std::ssize(pages) > ceil_div(sequence.num_computed, page_size_); pages.pop_back()) {
+    for (; std::ssize(pages) > ceil_div(num_tokens, page_size_); pages.pop_back()) {
       groups_[index].pool.release(pages.back());
     }
   }
@@ -209,20 +209,27 @@ bool PageKeeper::rewind(Sequence& sequence, int64_t length) {
     if (first_page(groups_[index], length) < sequence.page_tables[index].first) return false;
   }
   sequence.num_computed = length;
-  release_after_computed(sequence);
+  release_after(sequence, length);
   return true;
 }
 
-void PageKeeper::settle_drafts(Sequence& sequence, int64_t num_accepted) {
-  release_after_computed(sequence);
+void PageKeeper::settle_drafts(Sequence& sequence, int64_t num_accepted, bool is_scheduled) {
+  const int64_t for_drafts = sequence.num_drafts > 0 ? sequence.num_drafts + 1 : 0;
+  release_after(sequence, sequence.num_computed + (is_scheduled ? 1 + for_drafts : 0));
   if (states_) states_->settle_drafts(sequence, num_accepted);
-  if (num_accepted == 0) return;
   publish(sequence, sequence.num_computed);
-  release_passed(sequence);
+  release_behind_windows(sequence);
+  if (!states_) return;
+  states_->release_snapshots(sequence.recurrent);
+  if (is_scheduled) states_->plan_late_snapshot(sequence);
 }
 
 void PageKeeper::release_passed(Sequence& sequence) {
   if (states_) states_->advance(sequence);
+  release_behind_windows(sequence);
+}
+
+void PageKeeper::release_behind_windows(Sequence& sequence) {
   for (size_t index = 0; index < groups_.size(); ++index) {
     release_before(groups_[index], sequence.page_tables[index], first_page(groups_[index], sequence.num_computed));
   }

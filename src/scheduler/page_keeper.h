@@ -31,11 +31,12 @@ class PageKeeper {
   /// Offers later requests the full pages among the first `num_tokens`.
   void publish(Sequence& sequence, int64_t num_tokens);
 
-  /// Gives a decode that has its own page the pages and states of `count` drafts. False, with nothing changed, if they
-  /// are not free.
+  /// Gives a decode that has its own page the pages and states of `count` drafts, and a page for the decode after them.
+  /// False, with nothing changed, if they are not free.
   bool allocate_drafts(Sequence& sequence, int64_t count);
-  /// Once the accepted drafts count as computed: gives back what only the others needed.
-  void settle_drafts(Sequence& sequence, int64_t num_accepted);
+  /// Once the accepted drafts count as computed: gives back what only the others needed. The sequence may already have
+  /// its next decode scheduled.
+  void settle_drafts(Sequence& sequence, int64_t num_accepted, bool is_scheduled);
 
   /// Takes back the computed tokens after the first `length`. False, with nothing changed, if they have reached the
   /// prefix cache or a recurrent state, or if a window has moved on to a later page.
@@ -65,7 +66,8 @@ class PageKeeper {
   std::span<const TokenId> tokens_of_page(const Sequence& sequence, int64_t index) const;
   void find_path(const Sequence& sequence, int64_t first, int64_t end);
   int64_t cut_path_to_resumable(int64_t first);
-  void release_after_computed(Sequence& sequence);
+  void release_after(Sequence& sequence, int64_t num_tokens);
+  void release_behind_windows(Sequence& sequence);
   void release_before(Group& group, PageTable& table, int64_t end);
 
   int64_t page_size_;

@@ -5,7 +5,8 @@
 // What the scheduler asks of the runner, and what comes back.
 namespace tenon {
 
-/// The next `num_tokens` pending tokens of a sequence.
+/// The next `num_tokens` pending tokens of a sequence. While that awaits drafts, the positions here are those that hold
+/// if none is right.
 struct Chunk {
   const Sequence* sequence;
   int64_t num_tokens;
@@ -26,8 +27,7 @@ struct Chunk {
 struct Schedule {
   std::vector<Chunk> chunks;
   int64_t num_decodes = 0;  ///< The first this many are each the token that the batch before picked, longest first.
-  /// Unless this is 0, the other chunks are no prompts, but decodes with this many drafts each. No token is then
-  /// awaited.
+  /// Unless this is 0, the other chunks are no prompts, but decodes with this many drafts each.
   int64_t num_drafts = 0;
 
   std::span<const Chunk> after_decodes() const { return std::span(chunks).subspan(num_decodes); }

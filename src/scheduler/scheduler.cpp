@@ -88,14 +88,41 @@ EngineStats Scheduler::stats() const {
 
 void Scheduler::receive(std::span<const Pick> picks) {
   while (!picks.empty()) {
-    const Pick& pick = take_first_sequence(picks).front();
-    Sequence* const sequence = find(pick.request_id);
+    const std::span<const Pick> own = take_first_sequence(picks);
+    Sequence* const sequence = find(own.front().request_id);
     if (sequence == nullptr || !sequence->awaits_token) continue;
-    sequence->tokens.back() = pick.token_id;
-    if (sequence->needs_awaited_token()) {
+    const bool was_needed = sequence->needs_awaited_token();
+    sequence->tokens.back() = own.front().token_id;
+    if (sequence->num_awaited_drafts > 0 && own.front().is_finite) accept_drafts(*sequence, own);
+    if (was_needed) {
       sequence->adjustments.update(sequence->params, sequence->tokens, sequence->prompt_length, sequence->max_length);
     }
   }
+}
+
+// Every pick but the last was a right draft, and so has been computed. Takes those up to the first stop token.
+void Scheduler::accept_drafts(Sequence& sequence, std::span<const Pick> picks) {
+  int64_t accepted = 0;
+  while (accepted + 1 < std::ssize(picks) && !sequence.stops_at(sequence.tokens.back())) {
+    sequence.tokens.push_back(picks[++accepted].token_id);
+  }
+  sequence.num_received_drafts = accepted;
+  sequence.num_accepted += accepted;
+  sequence.num_rejected += accepted < sequence.num_awaited_drafts ? 1 : 0;
+  ++totals_.num_verifications;
+  totals_.num_draft_tokens += std::exchange(sequence.num_awaited_drafts, 0);
+  totals_.num_accepted_tokens += accepted;
+
+  if (sequence.page_tables.empty()) return;  // It has been preempted since.
+  sequence.num_computed += accepted;
+  if (sequence.picked_row) *sequence.picked_row += accepted;
+  pages_.settle_drafts(sequence, accepted, /*is_scheduled=*/sequence.picked_row && !schedule_.chunks.empty());
+}
+
+void Scheduler::take_back_awaited(Sequence& sequence) {
+  sequence.tokens.resize(sequence.known_tokens().size());
+  sequence.awaits_token = false;
+  sequence.num_received_drafts = 0;
 }
 
 void Scheduler::advance(std::span<Pick> picks, std::span<Scores> scores, std::vector<TokenOutput>& outputs) {
@@ -114,8 +141,11 @@ void Scheduler::advance(std::span<Pick> picks, std::span<Scores> scores, std::ve
     std::ranges::move(positions, std::back_inserter(sequence.prompt_logprobs));
   }
   std::ranges::sort(non_finite_);
+  awaits_last_drafts_ = false;
   for (int64_t row = 0; const Chunk& chunk : schedule_.chunks) {
-    if (!std::ranges::binary_search(non_finite_, chunk.sequence->id)) advance_chunk(chunk, row);
+    // The device counts right drafts past a stop token, so the chunk of a sequence that has ended may be anywhere.
+    const bool is_void = chunk.sequence->is_leaving || std::ranges::binary_search(non_finite_, chunk.sequence->id);
+    if (!is_void) advance_chunk(chunk, row);
     row += 1 + std::ssize(chunk.drafts);
   }
   for (const RequestId id : non_finite_) settle_non_finite(sequences_.at(id), outputs);
@@ -130,15 +160,14 @@ void Scheduler::clear_schedule() {
 }
 
 void Scheduler::commit(Sequence& sequence, std::span<Pick> picks, std::vector<TokenOutput>& outputs) {
-  sequence.awaits_token = false;
   if (!picks.front().is_finite) {
-    sequence.tokens.pop_back();
+    take_back_awaited(sequence);
     non_finite_.push_back(sequence.id);
     return;
   }
+  sequence.awaits_token = false;
   if (sequence.is_leaving) return;
-  if (sequence.num_drafts > 0) picks = accept_drafts(sequence, picks);
-  for (Pick& pick : picks) {
+  for (Pick& pick : picks.first(1 + std::exchange(sequence.num_received_drafts, 0))) {
     if (!pick.error.empty()) {
       outputs.push_back(
           {.request_id = sequence.id, .token_id = -1, .finish_reason = FinishReason::kError, .error = pick.error});
@@ -159,24 +188,6 @@ void Scheduler::commit(Sequence& sequence, std::span<Pick> picks, std::vector<To
   move_to(sequence, kPaused);
 }
 
-// Every pick but the last was a right draft, and so has been computed. Returns those up to the first stop token.
-std::span<Pick> Scheduler::accept_drafts(Sequence& sequence, std::span<Pick> picks) {
-  int64_t accepted = 0;
-  while (accepted + 1 < std::ssize(picks) && !sequence.stops_at(sequence.tokens.back())) {
-    sequence.tokens.push_back(picks[++accepted].token_id);
-  }
-  sequence.num_computed += accepted;
-  sequence.picked_row = sequence.picked_row.value() + accepted;
-  pages_.settle_drafts(sequence, accepted);
-
-  sequence.num_accepted += accepted;
-  sequence.num_rejected += accepted < sequence.num_drafts ? 1 : 0;
-  ++totals_.num_verifications;
-  totals_.num_draft_tokens += std::exchange(sequence.num_drafts, 0);
-  totals_.num_accepted_tokens += accepted;
-  return picks.first(accepted + 1);
-}
-
 void Scheduler::advance_chunk(const Chunk& chunk, int64_t row) {
   Sequence& sequence = sequences_.at(chunk.sequence->id);
   const bool samples = chunk.samples();
@@ -187,6 +198,8 @@ void Scheduler::advance_chunk(const Chunk& chunk, int64_t row) {
   sequence.tokens.push_back(0);
   sequence.awaits_token = true;
   sequence.picked_row = row;
+  sequence.num_awaited_drafts = std::exchange(sequence.num_drafts, 0);
+  awaits_last_drafts_ |= sequence.num_awaited_drafts > std::max<int64_t>(sequence.room_for_drafts(), 0);
   if (!sequence.is_at_max_length()) return;
   if (!sequence.is_kept) release_pages(sequence);
   move_to(sequence, kEnding);
@@ -198,7 +211,7 @@ void Scheduler::advance_chunk(const Chunk& chunk, int64_t row) {
 void Scheduler::settle_non_finite(Sequence& sequence, std::vector<TokenOutput>& outputs) {
   pages_.forget(sequence);
   if (sequence.is_leaving) return;
-  if (std::exchange(sequence.has_reused_pages, false) || sequence.num_drafts > 0) {
+  if (std::exchange(sequence.has_reused_pages, false) || sequence.num_awaited_drafts + sequence.num_drafts > 0) {
     sequence.may_reuse_pages = sequence.may_draft = false;
     start_again(sequence);
     return;
@@ -209,9 +222,10 @@ void Scheduler::settle_non_finite(Sequence& sequence, std::vector<TokenOutput>& 
 
 void Scheduler::recover() {
   clear_schedule();
+  awaits_last_drafts_ = false;
   pages_.forget_all();
   for (Sequence& sequence : std::views::values(sequences_)) {
-    if (std::exchange(sequence.awaits_token, false)) sequence.tokens.pop_back();
+    take_back_awaited(sequence);
     start_again(sequence);
   }
 }
@@ -286,7 +300,7 @@ void Scheduler::release_pages(Sequence& sequence) {
 void Scheduler::start_again(Sequence& sequence) {
   release_pages(sequence);
   sequence.adjustments = {};
-  sequence.num_drafts = 0;
+  sequence.num_awaited_drafts = sequence.num_drafts = 0;
   move_to(sequence, kWaiting);
 }
 

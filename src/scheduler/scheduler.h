@@ -33,13 +33,16 @@ class Scheduler {
   bool has_work() const { return std::ssize(sequences_) > count(State::kPaused); }
   EngineStats stats() const;
 
-  /// Picks the next batch and gives it pages. Allocates nothing in steady decoding. The tokens of the batch before may
-  /// still be awaited, and the batch is empty if those are all that is left.
+  /// False if the awaited drafts may take a sequence to its end, or too near it for as many drafts again.
+  bool may_look_ahead() const { return !awaits_last_drafts_; }
+  /// Picks the next batch and gives it pages. Allocates nothing in steady decoding. If `may_look_ahead`, the tokens of
+  /// the batch before may still be awaited, and the batch is empty if those are all that is left.
   const Schedule& schedule();
   /// Gives `count` drafts each to those of the schedule's `chunks` that there is room for, the first ones first. The
-  /// schedule must hold only decodes, and no token may be awaited. Its picks must be received before the next schedule.
+  /// schedule must hold only decodes.
   void add_drafts(std::span<const int64_t> chunks, int64_t count);
-  /// Puts tokens in the place of their stand-ins. They stay awaited, so that a failed step computes them again.
+  /// Puts tokens in the place of their stand-ins, and moves each sequence and its chunk on by the drafts that were
+  /// right. The tokens stay awaited, so that a failed step computes them again.
   void receive(std::span<const Pick> picks);
   /// Once the batch is queued: commits the received picks as outputs, takes the batch's scores, and empties the
   /// schedule. Each sequence that samples then awaits a token. Batches run in order, so the next one may reuse the
@@ -71,7 +74,8 @@ class Scheduler {
   void release_pages(Sequence& sequence);
   void start_again(Sequence& sequence);
   void commit(Sequence& sequence, std::span<Pick> picks, std::vector<TokenOutput>& outputs);
-  std::span<Pick> accept_drafts(Sequence& sequence, std::span<Pick> picks);
+  void accept_drafts(Sequence& sequence, std::span<const Pick> picks);
+  static void take_back_awaited(Sequence& sequence);
   void advance_chunk(const Chunk& chunk, int64_t row);
   void clear_schedule();
   void settle_non_finite(Sequence& sequence, std::vector<TokenOutput>& outputs);
@@ -110,6 +114,7 @@ class Scheduler {
   std::vector<RequestId> non_finite_;
   std::array<int64_t, 4> counts_ = {};
   int64_t last_ticket_ = 0;
+  bool awaits_last_drafts_ = false;
   EngineStats totals_;
 
   Schedule schedule_;

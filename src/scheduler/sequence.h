@@ -54,6 +54,9 @@ struct Sequence {
 
   /// The last of `tokens` is a stand-in for one that the device has yet to hand over.
   bool awaits_token = false;
+  /// The drafts that were queued with it. Each right one will move the sequence on by a token, and a row.
+  int64_t num_awaited_drafts = 0;
+  int64_t num_received_drafts = 0;  ///< The right ones, once they have joined `tokens` and until they are given out.
   /// Where the last batch left this sequence's token on the device. The next batch reads it there.
   std::optional<int64_t> picked_row;
 
@@ -67,7 +70,7 @@ struct Sequence {
   bool has_reused_pages = false;
   bool may_reuse_pages = true;
 
-  int64_t num_drafts = 0;  ///< In the batch under way.
+  int64_t num_drafts = 0;  ///< In the schedule.
   bool may_draft = true;
   // Totals. A verification ends at its first wrong draft, so only that one counts as rejected.
   int64_t num_accepted = 0;
@@ -80,15 +83,20 @@ struct Sequence {
   int64_t num_pending() const { return std::ssize(tokens) - num_computed; }
   bool is_at_max_length() const { return std::ssize(tokens) == max_length; }
   bool stops_at(TokenId token) const { return std::ranges::binary_search(params.stop_token_ids, token); }
-  /// All but a stand-in.
+  /// All but those that are awaited.
   std::span<const TokenId> known_tokens() const {
-    return std::span(tokens).first(tokens.size() - (awaits_token ? 1 : 0));
+    return std::span(tokens).first(tokens.size() - (awaits_token ? 1 + num_received_drafts : 0));
   }
+  /// If every awaited draft is right.
+  int64_t greatest_length() const { return std::ssize(tokens) + num_awaited_drafts; }
   /// Right drafts give a token more than their number.
-  int64_t room_for_drafts() const { return may_draft ? max_length - std::ssize(tokens) - 1 : 0; }
+  int64_t room_for_drafts() const { return may_draft ? max_length - greatest_length() - 1 : 0; }
   bool awaits_scores() const { return params.prompt_logprobs && num_scored < prompt_length - 1; }
   /// Whether its next logits cannot be adjusted until the awaited token has arrived.
-  bool needs_awaited_token() const { return awaits_token && needs_last_token(params); }
+  bool needs_awaited_token() const {
+    const bool may_reach_min_tokens = num_awaited_drafts > 0 && std::ssize(tokens) - prompt_length < params.min_tokens;
+    return awaits_token && (needs_last_token(params) || may_reach_min_tokens);
+  }
 };
 
 }  // namespace tenon

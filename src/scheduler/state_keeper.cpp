@@ -57,9 +57,22 @@ void StateKeeper::plan_snapshots(Sequence& sequence, int64_t begin, int64_t end)
     if (position > begin && position <= end) plan_snapshot(state, position);
   }
   if (end > sequence.prompt_length && end == std::ssize(sequence.tokens) && end % page_size_ == 0) {
-    if (state.of_answer != kNoPrefix) pool_.discard(std::exchange(state.of_answer, kNoPrefix));
+    discard_answer(state);
     plan_snapshot(state, end);
   }
+}
+
+// The queued chunk writes to the sequence's own slot, so the sequence takes another.
+void StateKeeper::plan_late_snapshot(Sequence& sequence) {
+  RecurrentState& state = sequence.recurrent;
+  const int64_t end = sequence.num_computed + 1;
+  if (!takes_snapshots_ || end % page_size_ != 0) return;
+  discard_answer(state);
+  if (pool_.num_free() > 0) state.snapshots.push_back({end, std::exchange(state.own, allocate())});
+}
+
+void StateKeeper::discard_answer(RecurrentState& state) {
+  if (state.of_answer != kNoPrefix) pool_.discard(std::exchange(state.of_answer, kNoPrefix));
 }
 
 void StateKeeper::plan_snapshot(RecurrentState& state, int64_t position) {
@@ -78,15 +91,18 @@ void StateKeeper::publish(Sequence& sequence, int64_t position, PrefixId prefix)
 }
 
 void StateKeeper::advance(Sequence& sequence) {
-  set_latest(sequence.recurrent, sequence.recurrent.final_slot(sequence.num_computed));
-  release_snapshots(sequence.recurrent);
+  RecurrentState& state = sequence.recurrent;
+  set_latest(state, state.final_slot(sequence.num_computed));
+  release_snapshots(state);
+  state.after_awaited_drafts.swap(state.after_drafts);
 }
 
 void StateKeeper::release_all(Sequence& sequence) {
   RecurrentState& state = sequence.recurrent;
   if (state.own == kNoPage) return;
   release_snapshots(state);
-  release_drafts(state);
+  release(state.after_drafts);
+  release(state.after_awaited_drafts);
   // The next turn comes after the answer, however long that took. So the prompt's snapshot counts as just used.
   set_latest(state, state.of_prompt == kNoPrefix ? kNoPage : pool_.find(state.of_prompt));
   set_latest(state, kNoPage);
@@ -104,22 +120,19 @@ void StateKeeper::allocate_drafts(Sequence& sequence, int64_t count) {
 void StateKeeper::settle_drafts(Sequence& sequence, int64_t num_accepted) {
   RecurrentState& state = sequence.recurrent;
   const int64_t past_page = sequence.num_computed % page_size_;
-  const bool leaves_snapshot = takes_snapshots_ && past_page < num_accepted;
-  if (leaves_snapshot) {
-    if (state.of_answer != kNoPrefix) pool_.discard(std::exchange(state.of_answer, kNoPrefix));
-    const PageId slot = state.after_drafts[num_accepted - 1 - past_page];
+  if (takes_snapshots_ && past_page < num_accepted) {
+    discard_answer(state);
+    const PageId slot = state.latest_after(num_accepted - past_page);
     pool_.share(slot);
     state.snapshots.push_back({sequence.num_computed - past_page, slot});
   }
-  if (num_accepted > 0 && (!leaves_snapshot || past_page != 0)) {
-    std::swap(state.own, state.after_drafts[num_accepted - 1]);
-  }
-  release_drafts(state);
+  set_latest(state, state.latest_after(num_accepted));
+  release(state.after_awaited_drafts);
 }
 
-void StateKeeper::release_drafts(RecurrentState& state) {
-  for (const PageId slot : state.after_drafts) pool_.release(slot);
-  state.after_drafts.clear();
+void StateKeeper::release(std::vector<PageId>& slots) {
+  for (const PageId slot : slots) pool_.release(slot);
+  slots.clear();
 }
 
 PageId StateKeeper::allocate() {

@@ -42,8 +42,12 @@ class StateKeeper {
   /// Drafts leave half of the free slots alone, since those may hold snapshots.
   bool has_room_for_drafts(int64_t count) const { return count <= pool_.num_free() / 2; }
   void allocate_drafts(Sequence& sequence, int64_t count);
-  /// Keeps the state after the drafts that the sequence now counts as computed. `publish` and `advance` must follow.
+  /// Keeps the state after the drafts that the sequence now counts as computed, and makes a snapshot of one that ends
+  /// a page. `publish` and `release_snapshots` must follow.
   void settle_drafts(Sequence& sequence, int64_t num_accepted);
+  void release_snapshots(RecurrentState& state);
+  /// For a decode that was scheduled before its position was known. If it ends a page, its state becomes a snapshot.
+  void plan_late_snapshot(Sequence& sequence);
 
   void forget(PrefixId prefix) { pool_.discard(prefix); }
   void forget_all() { pool_.evict_all(); }
@@ -51,8 +55,8 @@ class StateKeeper {
  private:
   PageId allocate();
   void plan_snapshot(RecurrentState& state, int64_t position);
-  void release_snapshots(RecurrentState& state);
-  void release_drafts(RecurrentState& state);
+  void discard_answer(RecurrentState& state);
+  void release(std::vector<PageId>& slots);
   void set_latest(RecurrentState& state, PageId slot);
 
   int64_t page_size_;

@@ -20,6 +20,9 @@ class Drafter {
   /// a chance.
   virtual void draft(std::span<const Chunk> chunks) = 0;
 
+  /// Whether `draft` needs each sequence's last token on the host. If so, a step with drafts cannot look ahead.
+  virtual bool needs_last_tokens() const { return true; }
+
   /// For one that has memory of its own on the device.
   virtual void sleep() {}
   virtual void wake_up() {}

@@ -1,19 +1,14 @@
 #pragma once
 
-#include "runner/runner.h"
 #include "speculation/model_drafter.h"
 
 namespace tenon {
 
-/// Drafts with the model's own MtpHead.
+/// Leaves the drafts to the model's own MtpHead, which the runner queues as the first part of a step.
 class MtpDrafter final : public ModelDrafter {
  public:
-  explicit MtpDrafter(Runner& runner) : runner_(&runner) {}
-
-  void draft(std::span<const Chunk> chunks) override { runner_->draft(chunks); }
-
- private:
-  Runner* runner_;
+  void draft(std::span<const Chunk> /*chunks*/) override {}
+  bool needs_last_tokens() const override { return false; }
 };
 
 }  // namespace tenon

@@ -18,7 +18,7 @@ constexpr double kMostBalance = 4;
 // A step is slow for many reasons and fast for only one, so a lower time counts for more.
 constexpr double kWeightOfLower = 0.5;
 constexpr double kWeightOfHigher = 0.2;
-// A step that is slower than its like by more than this has probably been held up.
+// A step that differs from its like by more than this has probably been held up, or the one before it has.
 constexpr double kMostSurprise = 1.3;
 // A drafting model may first have a whole prompt to catch up on.
 constexpr double kMostFirstCostPerRound = 0.3;
@@ -46,13 +46,19 @@ double blend(double old, double sample) {
 
 }  // namespace
 
+double StepCosts::cost_per_draft(const Size& size) const {
+  return nearest(batches_[size_class(size.batch)].per_draft, size.drafted * size.width)
+      .value_or(kFirstCostPerDraft / static_cast<double>(size.batch));
+}
+
 double StepCosts::cost(const Size& size) const {
   const OfBatch& known = batches_[size_class(size.batch)];
-  const int64_t drafts = size.drafted * size.width;
-  const double per_draft =
-      nearest(known.per_draft, drafts).value_or(kFirstCostPerDraft / static_cast<double>(size.batch));
-  return 1 + static_cast<double>(drafts) * per_draft +
+  return 1 + static_cast<double>(size.drafted * size.width) * cost_per_draft(size) +
          static_cast<double>(size.width) * nearest(known.per_round, size.width).value_or(0);
+}
+
+double StepCosts::seconds(const Size& size) const {
+  return cost(size) * batches_[size_class(size.batch)].plain_seconds;
 }
 
 int64_t StepCosts::allowance(int64_t batch) const {
@@ -77,10 +83,15 @@ void StepCosts::age(int64_t batch) {
 // A surprise becomes the reference only once another plain step has confirmed it.
 void StepCosts::note_plain(int64_t batch, double seconds) {
   double& plain = batches_[size_class(batch)].plain_seconds;
-  const bool is_surprise = seconds > kMostSurprise * plain;
+  const bool is_surprise = seconds > kMostSurprise * plain || plain > kMostSurprise * seconds;
   plain = has_reference(batch) && !is_surprise ? blend(plain, seconds) : seconds;
   reference_class_ = size_class(batch);
   steps_left_ = is_surprise ? 0 : kStepsPerReference;
+}
+
+void StepCosts::note_waiting(int64_t batch, double seconds) {
+  OfBatch& known = batches_[size_class(batch)];
+  known.balance -= std::clamp(seconds / known.plain_seconds, 1.0, kMostSurprise) - 1;
 }
 
 void StepCosts::note_drafted(const Size& size, double yield, double drafting_seconds, double step_seconds) {
@@ -88,9 +99,12 @@ void StepCosts::note_drafted(const Size& size, double yield, double drafting_sec
   const auto drafts = static_cast<double>(size.drafted * size.width);
   std::optional<double>& verifying = known.per_draft[size_class(size.drafted * size.width)];
   double steps = std::max(step_seconds / known.plain_seconds, 1.0);
-  if (verifying) steps = std::min(steps, kMostSurprise * (1 + drafts * *verifying));
+  const double most_expected = kMostSurprise * (1 + drafts * cost_per_draft(size));
+  // A size that seems dear is not tried again for long, so a first surprise must be confirmed.
+  known.has_doubted = !verifying && steps > most_expected && !known.has_doubted;
+  if (verifying || known.has_doubted) steps = std::min(steps, most_expected);
   const double per_draft = (steps - 1) / drafts;
-  verifying = blend(verifying.value_or(per_draft), per_draft);
+  if (!known.has_doubted) verifying = blend(verifying.value_or(per_draft), per_draft);
 
   const std::optional<double> expected = nearest(known.per_round, size.width);
   const double per_round = std::min(drafting_seconds / known.plain_seconds / static_cast<double>(size.width),
@@ -98,7 +112,7 @@ void StepCosts::note_drafted(const Size& size, double yield, double drafting_sec
   std::optional<double>& drafting = known.per_round[size_class(size.width)];
   drafting = blend(drafting.value_or(per_round), per_round);
 
-  known.most_tried = std::max(known.most_tried, size.drafted * size.width);
+  if (!known.has_doubted) known.most_tried = std::max(known.most_tried, size.drafted * size.width);
   known.balance += yield - steps - per_round * static_cast<double>(size.width);
 }
 

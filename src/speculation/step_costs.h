@@ -20,6 +20,7 @@ class StepCosts {
 
   /// In plain steps.
   double cost(const Size& size) const;
+  double seconds(const Size& size) const;
   /// The most drafts that a step may have. It grows as sizes are tried, and is 0 while the account is overdrawn.
   int64_t allowance(int64_t batch) const;
   /// Whether a plain step of about this batch has been timed of late. Until one has, no other can be compared.
@@ -28,6 +29,8 @@ class StepCosts {
   /// For each step in which drafts are considered.
   void age(int64_t batch);
   void note_plain(int64_t batch, double seconds);
+  /// For a plain step that did not look ahead, in case drafts were wanted.
+  void note_waiting(int64_t batch, double seconds);
   /// `yield` is the step's tokens over its sequences.
   void note_drafted(const Size& size, double yield, double drafting_seconds, double step_seconds);
   /// The sequences have changed, and so has a plain step's time.
@@ -44,8 +47,11 @@ class StepCosts {
     double plain_seconds = 0;
     int64_t age = 0;
     int64_t most_tried = 0;
-    double balance = 1;  ///< In plain steps.
+    bool has_doubted = false;  ///< The last step was the first of its size, and was too slow to be believed.
+    double balance = 1;        ///< In plain steps.
   };
+
+  double cost_per_draft(const Size& size) const;
 
   std::array<OfBatch, kSizeClasses> batches_;
   size_t reference_class_ = 0;

@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 #include <thread>
 
 #include "engine/engine_loop.h"
@@ -117,6 +118,66 @@ TEST_P(Generation, ASteadyStepWithDraftsAllocatesNothingEither) {
   EXPECT_EQ(tokens, 30 * 4);
 }
 
+/// Looks ahead or not on any device.
+struct SteppedWorker {
+  SteppedWorker(const EngineOptions& options, bool looks_ahead)
+      : worker(options, {}, looks_ahead), stepper((worker.load(options, {}), worker), options) {}
+
+  Worker worker;
+  Stepper stepper;
+};
+
+TEST_P(Generation, ASteadyStepWithAnMtpHeadLooksAheadAndAllocatesNothing) {
+  make_hybrid();
+  EngineOptions drafting = options();
+  drafting.speculative_config = {.method = "mtp", .num_speculative_tokens_per_batch_size = {{1, 1, 3}}};
+  auto [worker, stepper] = SteppedWorker(drafting, /*looks_ahead=*/true);
+  stepper.add({{{5, 5, 5}, {.max_tokens = 200, .logit_bias = {{5, 1000}}}}});
+  for (int step = 0; step < 8; ++step) stepper.step();
+  int steps_ahead = 0;
+  const std::function<void(const Schedule&)> observe = [&](const Schedule& schedule) {
+    steps_ahead += schedule.num_drafts == 3 && schedule.chunks[0].sequence->num_awaited_drafts == 3 ? 1 : 0;
+  };
+  const int64_t heap_before = heap_allocations;
+  size_t tokens = 0;
+  for (int step = 0; step < 30; ++step) tokens += stepper.step(observe).size();
+  EXPECT_EQ(heap_allocations, heap_before);
+  EXPECT_EQ(tokens, 30 * 4);
+  EXPECT_EQ(steps_ahead, 30);
+}
+
+// A draft from the wrong position, state or noise would change no output, and show only in how many were right.
+TEST_P(Generation, AnMtpHeadDraftsTheSameWhetherOrNotItLooksAhead) {
+  make_hybrid();
+  EngineOptions drafting = options("float32");
+  drafting.deterministic = true;
+  drafting.speculative_config = {.method = "mtp", .num_speculative_tokens_per_batch_size = {{1, 24, 3}}};
+  const auto steps_of = [&](bool looks_ahead) {
+    auto [worker, stepper] = SteppedWorker(drafting, looks_ahead);
+    std::vector<EngineRequest> requests;
+    for (const float temperature : {0.0F, 0.02F, 0.1F, 0.3F, 1.0F}) {
+      requests.push_back({std::vector<TokenId>(3 + 2 * requests.size(), 7),
+                          {.max_tokens = 60, .logit_bias = {{5, 50}, {9, 50}, {11, 50}}, .temperature = temperature}});
+    }
+    stepper.add(std::move(requests));
+    std::map<RequestId, std::vector<std::vector<TokenId>>> steps;
+    while (stepper.stats().num_running + stepper.stats().num_waiting > 0) {
+      for (RequestId last = -1; const TokenOutput& output : stepper.step()) {
+        if (std::exchange(last, output.request_id) != output.request_id) steps[last].emplace_back();
+        steps[last].back().push_back(output.token_id);
+      }
+    }
+    return steps;
+  };
+  const auto ahead = steps_of(true);
+  EXPECT_EQ(ahead, steps_of(false));
+  std::set<size_t> lengths;
+  for (const auto& [id, steps] : ahead) {
+    for (const std::vector<TokenId>& step : steps) lengths.insert(step.size());
+  }
+  EXPECT_EQ(lengths, (std::set<size_t>{1, 2, 3, 4}));
+}
+
 TEST_P(Generation, AnAbortedRequestLeavesTheOthersAsTheyWere) {
   Engine engine(options("float32"));
   const std::vector<TokenId> prompt(150, 7);
@@ -185,10 +246,11 @@ TEST(Constraint, FollowsAnAnswerThatLosesItsLastToken) {
 }
 
 SamplingParams params_in_a_crowd(RequestId id, const std::function<int(int)>& below) {
-  SamplingParams params{.max_tokens = 1 + below(30), .temperature = static_cast<float>(below(2))};
+  SamplingParams params{.max_tokens = 1 + below(40), .temperature = static_cast<float>(below(2))};
   for (int i = below(2) * 150; i > 0; --i) params.stop_token_ids.push_back(below(1000));
   if (below(3) == 0) params.frequency_penalty = 2;
   if (id % 5 == 0) params.sequence_bias = {{{1, 7}, 50}, {{7, 8}, 50}, {{8, 7}, 50}};
+  if (id % 4 == 2) params.min_tokens = std::min<int64_t>(id, params.max_tokens.value());
   if (below(3) == 0) params.logprobs = below(3);
   if (below(4) == 0) params.prompt_logprobs = 0;
   if (id % 3 == 1) {
@@ -229,7 +291,9 @@ Transcript serve_a_crowd(EngineOptions options, bool looks_ahead, std::unique_pt
   options.max_model_len = 96;
   options.num_kv_blocks = 7;
   options.deterministic = true;
-  options.speculative_config = {.num_speculative_tokens = drafter ? 5 : 0,
+  const std::string method = options.speculative_config.method;
+  options.speculative_config = {.method = method,
+                                .num_speculative_tokens = drafter || !method.empty() ? 5 : 0,
                                 .num_speculative_tokens_per_batch_size = {{1, 1, 5}, {2, 2, 2}, {3, 24, 3}}};
   Worker worker(options, {}, looks_ahead);
   worker.load(options, {});
@@ -298,7 +362,22 @@ TEST_P(Generation, DraftsChangeNoOutputHoweverOftenTheyAreRight) {
   }
 }
 
-TEST_P(Generation, AStepThatFailsAnywhereLosesNoTokenAndRepeatsNone) {
+// Seeded logits are nearly flat, so the head's sampled drafts are mostly right and its greedy ones wrong.
+TEST_P(Generation, AnMtpHeadChangesNoOutput) {
+  make_hybrid();
+  const Transcript plain = serve_a_crowd(options(), /*looks_ahead=*/false);
+  EngineOptions drafting = options();
+  drafting.speculative_config.method = "mtp";
+  for (const bool looks_ahead : {false, true}) {
+    EngineStats stats;
+    EXPECT_EQ(serve_a_crowd(drafting, looks_ahead, /*drafter=*/{}, &stats), plain);
+    EXPECT_GT(stats.num_accepted_tokens, 20);
+    EXPECT_GT(stats.num_draft_tokens, stats.num_accepted_tokens + 20);
+  }
+}
+
+/// Serves the requests in `num_steps`, over and over, each time with a failure at another of the calls.
+void fail_all_over(EngineOptions options, const std::vector<EngineRequest>& requests, int num_steps, int stride) {
   struct Saboteur : CallObserver {
     void observe(const ObservedCall& observed) override {
       if (--calls_left == 0) throw Error("planted");
@@ -306,17 +385,16 @@ TEST_P(Generation, AStepThatFailsAnywhereLosesNoTokenAndRepeatsNone) {
     }
     int calls_left = 0;
   } saboteur;
-  EngineOptions invariant = options("float32");
-  invariant.deterministic = true;
-  Worker worker(invariant, {}, /*looks_ahead=*/true);
-  worker.load(invariant, {});
+  options.deterministic = true;
+  Worker worker(options, {}, /*looks_ahead=*/true);
+  worker.load(options, {});
   worker.plans().observe_calls(saboteur);
 
   const auto serve = [&] {
-    Stepper stepper(worker, invariant);
-    stepper.add({{{1, 2}, {.max_tokens = 2}}, {{3}, {.max_tokens = 3, .frequency_penalty = -2}}});
+    Stepper stepper(worker, options);
+    stepper.add(requests);
     std::map<RequestId, std::vector<TokenId>> tokens;
-    for (int step = 0; step < 6; ++step) {
+    for (int step = 0; step < num_steps; ++step) {
       try {
         for (const TokenOutput& output : stepper.step()) tokens[output.request_id].push_back(output.token_id);
       } catch (const Error& error) {
@@ -326,12 +404,25 @@ TEST_P(Generation, AStepThatFailsAnywhereLosesNoTokenAndRepeatsNone) {
     return tokens;
   };
   const auto expected = serve();
-  ASSERT_EQ(expected.at(1).size(), 3);
-  // The last call of the three batches is in a head that is queued after the tokens before it have arrived.
-  for (int call = -saboteur.calls_left; call > 0; call -= 7) {
+  ASSERT_EQ(expected.at(1).size(), requests.at(1).params.max_tokens);
+  // The last call of all is in a head that is queued after the tokens before it have arrived.
+  for (int call = -saboteur.calls_left; call > 0; call -= stride) {
     saboteur.calls_left = call;
     EXPECT_EQ(serve(), expected) << "failing at call " << call;
   }
+}
+
+TEST_P(Generation, AStepThatFailsAnywhereLosesNoTokenAndRepeatsNone) {
+  fail_all_over(options("float32"), {{{1, 2}, {.max_tokens = 2}}, {{3}, {.max_tokens = 3, .frequency_penalty = -2}}},
+                /*num_steps=*/6, /*stride=*/7);
+}
+
+TEST_P(Generation, NorDoesOneWhoseDraftsAreAwaited) {
+  make_hybrid();
+  EngineOptions drafting = options("float32");
+  drafting.speculative_config = {.method = "mtp", .num_speculative_tokens_per_batch_size = {{1, 24, 2}}};
+  const SamplingParams params{.max_tokens = 14, .frequency_penalty = 0.1F, .temperature = 1};
+  fail_all_over(drafting, {{{1, 2}, params}, {{3}, params}}, /*num_steps=*/24, /*stride=*/11);
 }
 
 TEST_P(Generation, ThreadsAddAndAbortWhileTheEngineSteps) {

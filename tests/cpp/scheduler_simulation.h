@@ -98,16 +98,21 @@ class Simulation {
   std::vector<Grant> step() {
     std::vector<TokenOutput> outputs;
     const bool tries_drafts = limits_.max_draft_tokens > 0 && random_() % 4 > 0;
-    if (tries_drafts && !queued_.empty() && random_() % 2 == 0) {
+    // As for a drafter that needs the last tokens.
+    if (!scheduler.may_look_ahead() || (tries_drafts && !queued_.empty() && random_() % 4 == 0)) {
       collect(outputs);
       for (const TokenOutput& output : outputs) take(output);
       return {};
     }
     const Schedule& schedule = scheduler.schedule();
-    if (tries_drafts && queued_.empty()) add_drafts(schedule);
-    const bool has_drafts = schedule.num_drafts > 0;
+    if (tries_drafts) add_drafts(schedule);
+    expect(std::ranges::is_sorted(std::span(schedule.chunks).first(schedule.num_decodes), std::greater(), &Chunk::end),
+           "the longest decodes come first");
     std::vector<Pick> earlier = std::exchange(queued_, {});
+    const std::vector<Addresses> as_queued = addresses_of(schedule, earlier);
     scheduler.receive(earlier);
+    expect(addresses_of(schedule, {}) == as_queued, "a chunk stays where the device has put it");
+    write_drafts(schedule);
     std::vector<Grant> grants = check(schedule, !earlier.empty());
     for (size_t group = 0; group < slots_.size(); ++group) write(schedule, group);
     if (!states_.empty()) carry_states(schedule);
@@ -115,7 +120,7 @@ class Simulation {
     std::vector<Scores> scores;
     for (const Chunk& chunk : schedule.chunks) read_and_sample(chunk, scores);
     scheduler.advance(earlier, scores, outputs);
-    if (!looks_ahead_ || has_drafts) collect(outputs);
+    if (!looks_ahead_) collect(outputs);
     for (const TokenOutput& output : outputs) take(output);
     ++num_steps;
     return grants;
@@ -123,8 +128,8 @@ class Simulation {
 
   /// A step that throws halfway leaves anything in the cache.
   void fail() {
-    const Schedule& schedule = scheduler.schedule();
-    if (queued_.empty()) add_drafts(schedule);
+    if (scheduler.may_look_ahead()) add_drafts(scheduler.schedule());
+    if (random_() % 2 == 0) scheduler.receive(queued_);
     for (std::vector<uint64_t>& slots : slots_) std::ranges::fill(slots, 1);
     std::ranges::fill(states_, 1);
     queued_.clear();
@@ -144,12 +149,23 @@ class Simulation {
 
   Scheduler scheduler;
   std::map<RequestId, Record> unfinished;
+  std::vector<TokenId> last_computed;  ///< The tokens of the request that ended last, but for its final one.
   int64_t num_steps = 0;
   int64_t num_errors = 0;
+  int64_t num_moved_chunks = 0;  ///< By right drafts, after they had been scheduled.
   bool drafts_poison = false;
 
  private:
   static constexpr uint64_t kNan = 0;
+
+  /// What a chunk reads and writes.
+  struct Addresses {
+    int64_t end;
+    std::vector<PageId> pages;
+    std::vector<PageId> states;
+
+    bool operator==(const Addresses&) const = default;
+  };
 
   /// Element i is the key of position i.
   static std::vector<uint64_t> keys_of(const std::string& salt, std::span<const TokenId> tokens) {
@@ -174,7 +190,31 @@ class Simulation {
     scheduler.advance(picks, {}, outputs);
   }
 
-  /// For some of the decodes. Most are right.
+  /// As the device finds them, from what the host knew and from `picks` that it has yet to receive.
+  std::vector<Addresses> addresses_of(const Schedule& schedule, std::span<const Pick> picks) {
+    std::vector<Addresses> all;
+    for (const Chunk& chunk : schedule.chunks) {
+      const Sequence& sequence = *chunk.sequence;
+      const auto first = std::ranges::find(picks, sequence.id, &Pick::request_id);
+      const bool moves = first != picks.end() && first->is_finite;
+      const int64_t accepted = moves ? std::ranges::count(picks, sequence.id, &Pick::request_id) - 1 : 0;
+      num_moved_chunks += accepted > 0 ? 1 : 0;
+      Addresses& own = all.emplace_back(Addresses{chunk.end_of_drafts() + accepted});
+      for (size_t group = 0; group < slots_.size(); ++group) {
+        const int64_t window = limits_.groups[group].window.value_or(INT32_MAX);
+        const int64_t begin = std::max<int64_t>(sequence.num_computed + accepted - window + 1, 0);
+        for (int64_t page = begin / kPageSize; page * kPageSize < own.end; ++page) {
+          own.pages.push_back(sequence.page_tables[group].pages.at(page));
+        }
+      }
+      own.states = sequence.recurrent.after_drafts;
+      own.states.push_back(sequence.recurrent.final_slot(chunk.end()));
+      if (!states_.empty()) own.states.push_back(sequence.recurrent.latest_after(accepted));
+    }
+    return all;
+  }
+
+  /// For some of the decodes.
   void add_drafts(const Schedule& schedule) {
     if (limits_.max_draft_tokens == 0 || !schedule.after_decodes().empty()) return;
     std::vector<int64_t> chosen;
@@ -182,6 +222,10 @@ class Simulation {
       if (random_() % 4 > 0) chosen.push_back(index);
     }
     scheduler.add_drafts(chosen, 1 + static_cast<int64_t>(random_() % 6));
+  }
+
+  /// Most are right.
+  void write_drafts(const Schedule& schedule) {
     for (const Chunk& chunk : schedule.after_decodes()) {
       std::vector<TokenId> tokens = chunk.sequence->tokens;
       for (TokenId& draft : chunk.drafts) {
@@ -195,8 +239,6 @@ class Simulation {
   std::vector<Grant> check(const Schedule& schedule, bool collects) const {
     const bool has_work = std::ranges::any_of(unfinished, [](const auto& entry) { return !entry.second.is_paused; });
     expect(!has_work || collects || !schedule.chunks.empty(), "some sequence advances");
-    expect(std::ranges::is_sorted(std::span(schedule.chunks).first(schedule.num_decodes), std::greater(), &Chunk::end),
-           "the longest decodes come first");
     expect(std::ssize(schedule.chunks) <= limits_.max_num_seqs, "max_num_seqs holds");
     std::set<AdapterId> adapters = {kNoAdapter};
     for (const Chunk& chunk : schedule.chunks) adapters.insert(chunk.sequence->params.adapter);
@@ -206,8 +248,9 @@ class Simulation {
     for (const Chunk& chunk : schedule.chunks) {
       const bool decodes = std::ssize(grants) < schedule.num_decodes;
       expect(decodes ? chunk.num_tokens == 1 : chunk.num_tokens >= 1, "a decode is a single token");
-      expect(decodes ? picked_.at(chunk.sequence->picked_row.value()) == chunk.sequence->tokens.back()
-                     : !chunk.sequence->awaits_token,
+      expect(decodes || !chunk.drafts.empty()
+                 ? picked_.at(chunk.sequence->picked_row.value()) == chunk.sequence->tokens.back()
+                 : !chunk.sequence->awaits_token,
              "a chunk's tokens are on the host, or where the last batch left them");
       expect(!unfinished.at(chunk.sequence->id).is_paused, "a paused sequence does not run");
       expect(std::ranges::count(grants, chunk.sequence->id, &Grant::id) == 0, "a sequence has one chunk");
@@ -309,6 +352,7 @@ class Simulation {
              "no token is lost or repeated");
       expect(std::ssize(output.prompt_logprobs) == std::exchange(record.num_scores, 0), "a prompt is scored once");
     }
+    if (output.finish_reason != FinishReason::kNone) last_computed = record.tokens;
     record.tokens.push_back(output.token_id);
     if (output.finish_reason == FinishReason::kNone) return;
     if (has_failed || record.num_rewrites-- == 0) return remove(output.request_id);

@@ -55,6 +55,7 @@ void simulate(const Limits& limits, int64_t steps, bool looks_ahead, bool holds_
   EXPECT_GT(simulation.num_errors, steps / 2000);
   if (!holds_several) return;
   EXPECT_EQ(stats.num_accepted_tokens > steps / 50, limits.max_draft_tokens > 0);
+  EXPECT_EQ(simulation.num_moved_chunks > steps / 500, limits.max_draft_tokens > 0 && looks_ahead);
   EXPECT_GT(stats.num_preemptions, steps / 50);
   EXPECT_EQ(stats.num_cached_tokens > stats.num_prompt_tokens / 50, limits.enable_prefix_caching);
 }
@@ -285,10 +286,8 @@ Tokens joined(Tokens first, const Tokens& second) {
 
 /// Runs one request, and returns its prompt with all but the last token of its answer.
 Tokens answered(Simulation& simulation, const Tokens& prompt, int64_t max_tokens) {
-  const RequestId id = simulation.add(prompt, {.max_tokens = max_tokens});
-  Tokens tokens;
-  for (; simulation.unfinished.contains(id); simulation.step()) tokens = simulation.unfinished.at(id).tokens;
-  return tokens;
+  simulation.finish(simulation.add(prompt, {.max_tokens = max_tokens}));
+  return simulation.last_computed;
 }
 
 TEST(RecurrentStates, ANextTurnResumesWhetherItRepeatsTheAnswerOrRewritesIt) {
@@ -321,8 +320,9 @@ TEST(Drafts, LeaveNoRejectedTokenInThePrefixCacheAWindowOrAState) {
 }
 
 TEST(Drafts, LeaveTheSnapshotsThatPlainDecodingWould) {
-  for (int64_t length = 96; length < 110; ++length) {
-    Simulation simulation(with_drafts(with_states(roomy_limits(4, 400), 20)));
+  for (int64_t round = 0; round < 28; ++round) {
+    const int64_t length = 96 + round / 2;
+    Simulation simulation(with_drafts(with_states(roomy_limits(4, 400), 20)), /*looks_ahead=*/round % 2 == 1);
     const Tokens turn = answered(simulation, counting(0, 41), length);
     ASSERT_GT(simulation.scheduler.stats().num_accepted_tokens, 0);
     EXPECT_EQ(simulation.cached_of(joined(counting(0, 39), {7, 7, 7})), 32);

@@ -1,4 +1,5 @@
 #include <random>
+#include <set>
 
 #include "engine/stepper.h"
 #include "speculation/lookup.h"
@@ -69,16 +70,16 @@ TEST(Lookup, LearnsWithoutDraftingWhetherItsMatchesGoOn) {
 
 class SteadyDrafter : public Drafter {
  public:
-  explicit SteadyDrafter(float acceptance) : acceptance_(acceptance) {}
+  explicit SteadyDrafter(const float& acceptance) : acceptance_(&acceptance) {}
 
   std::shared_ptr<DraftNotes> start_notes() override { return nullptr; }
   void foresee(const Sequence& /*sequence*/, std::span<float> chances) override {
-    for (float so_far = 1; float& chance : chances) chance = so_far *= acceptance_;
+    for (float so_far = 1; float& chance : chances) chance = so_far *= *acceptance_;
   }
   void draft(std::span<const Chunk> /*chunks*/) override {}
 
  private:
-  float acceptance_;
+  const float* acceptance_;
 };
 
 /// A device whose steps are free of charge up to `free_rows`, and whose timings are noisy.
@@ -87,6 +88,10 @@ struct ImaginedLoad {
   float acceptance;
   double free_rows;
   double seconds_per_round = 0;
+  double host_seconds = 0;    ///< Between steps, unless they look ahead.
+  double plan_seconds = 0;    ///< For each new size.
+  int period = 0;             ///< If not 0, the drafter has a guess only in three steps of so many.
+  int steps_per_plan = 1000;  ///< Contexts grow, and then need new plans.
 
   double seconds(const StepCosts::Size& size) const {
     return std::max(1.0, static_cast<double>(batch + size.drafted * size.width) / free_rows);
@@ -113,8 +118,13 @@ struct ImaginedLoad {
   }
 
   double tuned_rate() const {
-    Speculator speculator(std::make_unique<SteadyDrafter>(acceptance), SpeculationSettings::of({.method = "ngram"}),
-                          {.max_num_seqs = batch, .max_draft_tokens = 128});
+    float chance = acceptance;
+    std::set<std::pair<int64_t, int64_t>> planned;
+    const auto stall = [&](const Schedule& /*schedule*/, const StepCosts::Size& size) {
+      return size.drafted == 0 || planned.contains({size.drafted, size.width}) ? 0 : plan_seconds;
+    };
+    Speculator speculator(std::make_unique<SteadyDrafter>(chance), SpeculationSettings::of({.method = "ngram"}),
+                          {.max_num_seqs = batch, .max_draft_tokens = 128}, stall);
     const Sequence sequence{.max_length = 100};
     const Schedule schedule{std::vector(batch, Chunk{&sequence, 1}), batch};
     std::mt19937 random(2);
@@ -124,11 +134,18 @@ struct ImaginedLoad {
     double all_tokens = 0;
     double all_seconds = 0;
     for (int step = 0; step < 1000; ++step) {
-      const auto [chunks, width] = speculator.choose(schedule, /*is_collected=*/true);
+      if (step % steps_per_plan == 0) planned.clear();
+      chance = period == 0 || step % period < 3 ? acceptance : 0;
+      const bool waits = host_seconds > 0 && speculator.needs_last_tokens();
+      const auto [chunks, width] = speculator.choose(schedule, /*is_collected=*/waits || host_seconds == 0);
       const StepCosts::Size size{batch, std::ssize(chunks), width};
-      if (speculator.is_active()) speculator.note_times(size, noisy(drafting_seconds(size)), noisy(seconds(size)));
+      const double stalled = stall(schedule, size);
+      planned.emplace(size.drafted, size.width);
+      const double stepping = seconds(size) + (waits ? host_seconds : 0);
+      const double drafting = noisy(drafting_seconds(size));
+      if (stalled == 0) speculator.note({size, speculator.yield(size), waits, drafting, drafting + noisy(stepping)});
       all_tokens += tokens(size);
-      all_seconds += seconds(size) + drafting_seconds(size);
+      all_seconds += stepping + drafting_seconds(size) + stalled;
     }
     return all_tokens / all_seconds;
   }
@@ -145,6 +162,27 @@ TEST(Speculator, ComesNearTheBestFixedChoiceForEachLoadAndNeverFarBelowPlainDeco
         const double rate = load.tuned_rate();
         EXPECT_GT(rate, 0.85 * load.best_rate());
         EXPECT_GT(rate, 0.98 * load.tokens({}) / load.seconds({}));
+      }
+    }
+  }
+}
+
+// The step is that of a small model on a GPU, where the host's work and a new plan count for most.
+TEST(Speculator, LosesAtMostTwoPercentToWaitingForTheHostAndToNewPlans) {
+  for (const int64_t batch : {1, 4, 32}) {
+    for (const float acceptance : {0.05F, 0.15F, 0.3F, 0.9F}) {
+      for (const int period : {0, 10, 100}) {
+        const ImaginedLoad load{batch,
+                                acceptance,
+                                /*free_rows=*/100,
+                                /*seconds_per_round=*/0,
+                                /*host_seconds=*/0.15,
+                                /*plan_seconds=*/10,
+                                period,
+                                /*steps_per_plan=*/250};
+        SCOPED_TRACE(text("batch {}, acceptance {}, period {}", batch, acceptance, period));
+        const double speed_up = load.tuned_rate() / (load.tokens({}) / load.seconds({}));
+        EXPECT_GT(speed_up, acceptance > 0.5 && period == 0 ? 1.5 : 0.98);
       }
     }
   }

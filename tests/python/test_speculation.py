@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import random
 import re
 
@@ -28,7 +29,7 @@ from support import (
 OFF = {"num_speculative_tokens": 0}
 # So that what is drafted does not depend on timing.
 FIXED = {"num_speculative_tokens_per_batch_size": [(1, 2, 5), (3, 32, 2)]}
-# A GPU queues the first decode before the prompt's token is known, so drafts start one token later.
+# A GPU queues the first decode before the prompt's token is known, so drafts from the host start one token later.
 UNDRAFTED = {"cpu": 1, "cuda": 2}
 FEW_TOKENS = [5, 64, 65, 200]
 FAVOUR_FEW = dict.fromkeys(FEW_TOKENS, 100)
@@ -115,9 +116,12 @@ def test_drafts_change_no_bit_of_a_hybrid(with_mtp, device, form, method):
 
 
 @pytest.mark.parametrize("method", ["ngram", "mtp", "draft_model"])
-def test_drafts_change_no_bit_of_several_ranks(with_mtp, checkpoint, method):
+def test_drafts_change_no_bit_of_several_ranks(with_mtp, checkpoint, device, method, monkeypatch):
+    """On a GPU they share the first, and look ahead."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{first},{first}")
     config = FIXED | {"method": method, "model": checkpoint if method == "draft_model" else None}
-    assert_drafts_change_nothing(with_mtp("qwen3_5")[0], "cpu", config, tensor_parallel_size=2)
+    assert_drafts_change_nothing(with_mtp("qwen3_5")[0], device, config, tensor_parallel_size=2, strict=device == "cpu")
 
 
 def test_a_drafter_of_any_family_changes_no_bit(checkpoint, with_mtp, device):
@@ -141,7 +145,7 @@ def test_mtp_drafts_what_its_layers_in_transformers_do(with_mtp, device, form):
     for prompt in random_prompts(1, 30, 75):
         (result,) = generate(llm, prompt, 60, logit_bias=FAVOUR_FEW, temperature=1, seed=steps, top_k=1)
         tokens = result.prompt_token_ids + result.outputs[0].token_ids
-        known = len(result.prompt_token_ids) + UNDRAFTED[device]
+        known = len(result.prompt_token_ids) + 1
         while known + 4 <= len(tokens):
             drafts = head.drafts(judge, tokens[:known], 3, FEW_TOKENS)
             runs.append(max(count for count in range(4) if drafts[:count] == tokens[known : known + count]))
