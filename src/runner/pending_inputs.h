@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+#include <span>
+
 #include "ops/select_by_accepted.h"
 #include "plan/exchange.h"
 

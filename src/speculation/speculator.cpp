@@ -14,6 +14,8 @@ constexpr double kLeastSpeedUp = 1.05;
 constexpr int64_t kStepsToWait = 4;
 // Small gains that come seldom never add up to a plan.
 constexpr double kForgoneKeptPerStep = 0.99;
+// Planning a call takes about as long as running a few. So a plan that took more steps than this was held up.
+constexpr double kMostStepsForPlan = 16;
 
 // Each width needs plans of its own, so few are used.
 bool is_usual_width(int64_t width) { return bucket(1 + width, 4) == 1 + width; }
@@ -97,6 +99,7 @@ Speculator::Candidate Speculator::best_size(const Schedule& schedule) {
   const int64_t batch = std::ssize(schedule.chunks);
   Candidate best{{batch}, kLeastSpeedUp * static_cast<double>(batch)};
   Candidate best_planned = best;
+  const double most_stall = kMostStepsForPlan * costs_.seconds(best.size);
   const int64_t most = hopeful_.empty() ? 0 : std::min(max_draft_tokens_, costs_.allowance(batch));
   for (int64_t width = 1; width <= std::min(settings_.max_drafts, most); ++width) {
     if (!is_usual_width(width) && width < settings_.max_drafts) continue;
@@ -108,7 +111,7 @@ Speculator::Candidate Speculator::best_size(const Schedule& schedule) {
       const StepCosts::Size size{batch, drafted, width};
       const double rate = tokens / costs_.cost(size);
       if (rate <= best_planned.rate) continue;
-      const Candidate candidate{size, rate, stall_(schedule, size)};
+      const Candidate candidate{size, rate, std::min(stall_(schedule, size), most_stall)};
       if (rate > best.rate) best = candidate;
       if (candidate.stall == 0) best_planned = candidate;
     }

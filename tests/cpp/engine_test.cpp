@@ -146,6 +146,27 @@ TEST_P(Generation, ASteadyStepWithAnMtpHeadLooksAheadAndAllocatesNothing) {
   EXPECT_EQ(steps_ahead, 30);
 }
 
+// The steps' times decide when drafts start and stop, and so when the engine looks ahead.
+TEST_P(Generation, TuningChangesNoToken) {
+  make_hybrid();
+  const auto answer = [&](const SpeculativeConfig& config) {
+    EngineOptions drafting = options();
+    drafting.deterministic = true;
+    drafting.speculative_config = config;
+    auto [worker, stepper] = SteppedWorker(drafting, /*looks_ahead=*/true);
+    stepper.add({{{5, 9}, {.max_tokens = 400, .logit_bias = {{5, 104}, {9, 100}}, .temperature = 1}}});
+    std::vector<TokenId> tokens;
+    while (tokens.size() < 400) {
+      for (const TokenOutput& output : stepper.step()) tokens.push_back(output.token_id);
+    }
+    EXPECT_EQ(stepper.stats().num_accepted_tokens > 0, !config.method.empty());
+    return tokens;
+  };
+  const std::vector<TokenId> plain = answer({.num_speculative_tokens = 0});
+  EXPECT_EQ(answer({.method = "ngram"}), plain);
+  EXPECT_EQ(answer({.method = "mtp"}), plain);
+}
+
 // A draft from the wrong position, state or noise would change no output, and show only in how many were right.
 TEST_P(Generation, AnMtpHeadDraftsTheSameWhetherOrNotItLooksAhead) {
   make_hybrid();

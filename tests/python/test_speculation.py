@@ -115,6 +115,11 @@ def test_drafts_change_no_bit_of_a_hybrid(with_mtp, device, form, method):
     assert_drafts_change_nothing(with_mtp(form)[0], device, config, dtype="bfloat16", max_num_batched_tokens=40)
 
 
+def test_mtp_changes_no_bit_of_a_quantised_model_with_a_float8_cache(with_mtp, tmp_path, device):
+    model = quantize(with_mtp("qwen3_5_text")[0], tmp_path, SCHEMES["fp8-channel"]).folder
+    assert_drafts_change_nothing(model, device, FIXED | {"method": "mtp"}, dtype="bfloat16", kv_cache_dtype="fp8")
+
+
 @pytest.mark.parametrize("method", ["ngram", "mtp", "draft_model"])
 def test_drafts_change_no_bit_of_several_ranks(with_mtp, checkpoint, device, method, monkeypatch):
     """On a GPU they share the first, and look ahead."""
