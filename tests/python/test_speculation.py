@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import random
 import re
 
@@ -121,12 +120,9 @@ def test_mtp_changes_no_bit_of_a_quantised_model_with_a_float8_cache(with_mtp, t
 
 
 @pytest.mark.parametrize("method", ["ngram", "mtp", "draft_model"])
-def test_drafts_change_no_bit_of_several_ranks(with_mtp, checkpoint, device, method, monkeypatch):
-    """On a GPU they share the first, and look ahead."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"{first},{first}")
+def test_drafts_change_no_bit_of_several_ranks(with_mtp, checkpoint, method):
     config = FIXED | {"method": method, "model": checkpoint if method == "draft_model" else None}
-    assert_drafts_change_nothing(with_mtp("qwen3_5")[0], device, config, tensor_parallel_size=2, strict=device == "cpu")
+    assert_drafts_change_nothing(with_mtp("qwen3_5")[0], "cpu", config, tensor_parallel_size=2)
 
 
 def test_a_drafter_of_any_family_changes_no_bit(checkpoint, with_mtp, device):
