@@ -67,17 +67,12 @@ __device__ float round_to(float value) {
   return static_cast<float>(static_cast<T>(value));
 }
 
-/// The arithmetic of silu_and_mul, shared so that fused and separate kernels agree to the bit.
-template <class T>
-__device__ float silu_times(float gate, float up) {
-  return round_to<T>(gate / (1 + expf(-gate))) * up;
-}
-
-/// The same for any activation.
+/// The arithmetic of silu_and_mul and gelu_tanh_and_mul, shared so that fused and separate kernels agree to the bit.
+/// The approximate instructions are far more precise than a 16-bit T, and keep branches out of a GEMM's epilogue.
 template <class T>
 __device__ float gated(Activation activation, float gate, float up) {
   const float z = activation == Activation::kSilu ? gate : gate * fmaf(gate * gate, kGeluCubic, kGeluLinear);
-  return round_to<T>(gate / (1 + expf(-z))) * up;
+  return round_to<T>(std::is_same_v<T, float> ? gate / (1 + expf(-z)) : __fdividef(gate, 1 + __expf(-z))) * up;
 }
 
 __device__ inline float2 rotate(float x, float y, float cos, float sin) {
