@@ -1,6 +1,5 @@
 #include "conformance/operands.h"
-#include "ops/fused/scaled_topk_softmax.h"
-#include "ops/fused_experts.h"
+#include "ops/fused/routed_experts.h"
 
 namespace tenon::conformance {
 namespace {
@@ -73,6 +72,8 @@ ops::FusedExperts experts(Operands& o, const ExpertsSetup& s, DType id_type, int
 void add_experts(std::vector<Case>& cases) {
   for (const ExpertsSetup& s : {ExpertsSetup{1, 264, 40, 6, 2},
                                 {4, 456, 280, 3, 8},
+                                {1, 1224, 24, 3, 8},  // More of K than a GEMV's pipeline holds.
+                                {2, 72, 648, 3, 3},
                                 {5, 33, 7, 3, 3},
                                 {37, 72, 48, 4, 2},
                                 {150, 8, 8, 2, 2},
@@ -117,12 +118,31 @@ void add_experts(std::vector<Case>& cases) {
                    kExpertsAllowance});
 }
 
+void add_routed_experts(std::vector<Case>& cases) {
+  for (const ExpertsSetup& s :
+       {ExpertsSetup{1, 136, 40, 128, 8}, {2, 40, 16, 7, 3}, {1, 8, 8, 300, 6}, {7, 16, 8, 9, 1}}) {
+    for (const std::string_view variant : {"plain", "renormalised", "scaled"}) {
+      const auto make = [=](Operands& o) {
+        ops::Routed<ops::FusedExperts> op{experts(o, s, kInt32, s.experts),
+                                          {gating(o, s.tokens, s.experts), variant != "plain"}};
+        op.topk_weights = o.dense_blank(kFloat32, op.topk_ids.shape);
+        op.topk_ids = o.dense_blank(kInt32, op.topk_ids.shape);
+        if (variant == "scaled") op.expert_scales = o.filled(o.dense_blank(kFloat32, {s.experts}));
+        return op;
+      };
+      cases.push_back(
+          {text("{} tokens, {} of {} experts, {}", s.tokens, s.count, s.experts, variant), make, kExpertsAllowance});
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Case> expert_cases() {
   std::vector<Case> cases;
   add_routing(cases);
   add_experts(cases);
+  add_routed_experts(cases);
   return cases;
 }
 

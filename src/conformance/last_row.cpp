@@ -18,6 +18,8 @@ const std::vector<PerRow>* per_row_tensors(std::string_view op) {
   static const std::vector<PerRow> in_and_out = {{"out"}, {"input"}};
   static const std::vector<PerRow> with_residual = {{"input"}, {"residual"}};
   static const std::vector<PerRow> experts = {{"out"}, {"hidden_states"}, {"topk_weights"}, {"topk_ids"}};
+  static const std::vector<PerRow> routed = {
+      {"out"}, {"hidden_states"}, {"topk_weights"}, {"topk_ids"}, {"gating_output"}};
   static const std::map<std::string_view, std::vector<PerRow>> table = {
       {"add_norm_linear", {{"out"}, {"input"}, {"residual"}}},
       {"compute_topk_logprobs",
@@ -52,6 +54,8 @@ const std::vector<PerRow>* per_row_tensors(std::string_view op) {
         {"block_table"},
         {"gate"}}},
       {"rotary_embedding", {{"query"}, {"query"}, {"key"}, {"positions"}}},
+      {"routed_experts", routed},
+      {"routed_quantized_experts", routed},
       {"sample_tokens",
        {{"out"}, {"logits"}, {"temperature"}, {"min_p"}, {"top_k"}, {"top_p"}, {"seeds"}, {"positions"}}},
       {"scaled_fp8_quant", {{"output"}, {"input"}, {"output_scale"}}},

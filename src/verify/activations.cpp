@@ -37,8 +37,9 @@ void Activations::observe(const ObservedCall& observed) {
   observed.run();
   const std::string_view op = observed.call->name();
   providers.insert({std::string(op), observed.provider->name, observed.provider->kernel});
-  if (op.ends_with("topk_softmax"))
+  if (op.ends_with("topk_softmax") || op.starts_with("routed_")) {
     append_rows(experts[observed.layer.value_or(0)], observed, "topk_ids", step.num_tokens);
+  }
   if (op == "argmax") logit_rows_ += append_rows(logits, observed, "input", 1);
   if (op == "compute_topk_logprobs") {
     const int64_t end = std::min(step.first_position + step.num_tokens, prompt_length_ - 1);

@@ -60,6 +60,26 @@ def test_fused_experts(rand, provider, on_input, inplace):
     assert_close(out, expected)
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("size", "inner", "activation"), [(2048, 768, "silu"), (2824, 712, "gelu_tanh")])
+def test_experts_give_a_token_the_same_bits_from_every_kernel(device, dtype, size, inner, activation):
+    torch.manual_seed(0)
+    with torch.device(device):
+        x = torch.randn(700, size).to(dtype)
+        w1, w2 = (torch.randn(32, *shape).to(dtype) / 32 for shape in ((2 * inner, size), (size, inner)))
+        weights, ids = torch.rand(700, 32).topk(8)
+
+    def last(rows, weights=weights):
+        return ops.fused_experts(x[-rows:], w1, w2, weights[-rows:], ids[-rows:], activation=activation)
+
+    out = last(700)
+    for rows in (1, 2, 5, 48, 49):
+        assert torch.equal(last(rows), out[-rows:])
+    # Hopper's own kernel declines these weights, and leaves many rows to the kernel of the other cards.
+    assert torch.equal(last(700, weights.T.contiguous().T), out)
+
+
 def test_fused_experts_refuses_quantisation_by_name():
     with pytest.raises(ValueError, match="use_fp8_w8a8"):
         ops.fused_experts(*[None] * 5, use_fp8_w8a8=True, w1_scale=None)

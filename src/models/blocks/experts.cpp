@@ -1,8 +1,7 @@
 #include "models/blocks/experts.h"
 
 #include "models/config.h"
-#include "ops/fused_experts.h"
-#include "ops/topk_softmax.h"
+#include "ops/fused/routed_experts.h"
 
 namespace tenon {
 namespace {
@@ -30,17 +29,6 @@ ExpertsConfig read_experts(const Settings& settings, const char* chosen_key) {
           .renormalize = settings.flag("norm_topk_prob")};
 }
 
-Routing route_by_softmax(CallSink& sink, const Tensor& logits, const ExpertsConfig& config) {
-  const Dims choices = {logits.shape[0], config.experts_per_token};
-  const Routing routing{sink.temporary(DType::kFloat32, choices), sink.temporary(DType::kInt32, choices)};
-  sink.call(ops::TopkSoftmax{.topk_weights = routing.weights,
-                             .topk_ids = routing.ids,
-                             .token_expert_indices = sink.temporary(DType::kInt32, choices),
-                             .gating_output = logits,
-                             .renormalize = config.renormalize});
-  return routing;
-}
-
 RoutedExperts::RoutedExperts(const Scope& experts, const ExpertsConfig& config)
     : config_(config), shard_(experts.shard()) {
   const int64_t count = config.num_experts;
@@ -61,18 +49,21 @@ RoutedExperts::RoutedExperts(const Scope& experts, const ExpertsConfig& config)
   down_ = declare_plain(experts, downs);
 }
 
-Tensor RoutedExperts::operator()(CallSink& sink, const Tensor& hidden, const Routing& routing) const {
+Tensor RoutedExperts::operator()(CallSink& sink, const Tensor& hidden, const ops::SoftmaxRouting& softmax) const {
+  const Dims choices = {hidden.shape[0], config_.experts_per_token};
+  const Routing routing{softmax, sink.temporary(DType::kFloat32, choices), sink.temporary(DType::kInt32, choices)};
   if (quantized_) {
     quantized_->mix(sink, hidden, routing, config_.activation);
   } else {
-    sink.call(ops::FusedExperts{.hidden_states = hidden,
-                                .w1 = gate_up_->unflatten(0, gate_up_->shape[0] / config_.num_experts),
-                                .w2 = down_->unflatten(0, config_.hidden_size),
-                                .topk_weights = routing.weights,
-                                .topk_ids = routing.ids,
-                                .inplace = true,
-                                .activation = std::string(name_of(config_.activation)),
-                                .out = hidden});
+    const ops::FusedExperts experts{.hidden_states = hidden,
+                                    .w1 = gate_up_->unflatten(0, gate_up_->shape[0] / config_.num_experts),
+                                    .w2 = down_->unflatten(0, config_.hidden_size),
+                                    .topk_weights = routing.weights,
+                                    .topk_ids = routing.ids,
+                                    .inplace = true,
+                                    .activation = std::string(name_of(config_.activation)),
+                                    .out = hidden};
+    sink.call(ops::Routed<ops::FusedExperts>{experts, softmax});
   }
   shard_.sum(sink, hidden);
   return hidden;
@@ -85,8 +76,8 @@ Experts::Experts(const Scope& scope, const ExpertsConfig& config)
       experts_(scope / "experts", config) {}
 
 Tensor Experts::operator()(CallSink& sink, BlockInput&& x) const {
-  const Routing routing = route_by_softmax(sink, router_(sink, x), config_);
-  return experts_(sink, x.computed(sink), routing);
+  const Tensor logits = router_(sink, x);
+  return experts_(sink, x.computed(sink), {logits, config_.renormalize});
 }
 
 }  // namespace tenon

@@ -18,9 +18,6 @@ struct ExpertsConfig {
 /// Refuses more experts than the limits in docs/checkpoints.md. It does not look at hidden_act.
 ExpertsConfig read_experts(const Settings& settings, const char* chosen_key = "num_experts_per_tok");
 
-/// Chooses the experts that a softmax of `logits` [T, num_experts] ranks highest.
-Routing route_by_softmax(CallSink& sink, const Tensor& logits, const ExpertsConfig& config);
-
 /// Gated MLPs, of which a router picks some for each token. Every rank holds a share of every expert.
 class RoutedExperts {
  public:
@@ -28,7 +25,7 @@ class RoutedExperts {
   RoutedExperts(const Scope& experts, const ExpertsConfig& config);
 
   /// Replaces each row of `hidden` with the weighted sum of its experts' outputs, and returns `hidden`.
-  Tensor operator()(CallSink& sink, const Tensor& hidden, const Routing& routing) const;
+  Tensor operator()(CallSink& sink, const Tensor& hidden, const ops::SoftmaxRouting& softmax) const;
 
  private:
   ExpertsConfig config_;

@@ -15,7 +15,6 @@
 #include "models/family.h"
 #include "ops/fused/norm_add_norm.h"
 #include "ops/fused/rms_norm_pair.h"
-#include "ops/fused/scaled_topk_softmax.h"
 #include "ops/gelu_tanh_and_mul.h"
 
 namespace tenon {
@@ -145,7 +144,8 @@ class Mixture {
                                .second_weight = before_experts_.weight(),
                                .second = for_experts});
     end.input_weight = after_mlp_.weight();
-    end.other = experts_(sink, for_experts, route(sink, for_router));
+    BlockInput routed(for_router);
+    end.other = experts_(sink, for_experts, {router_(sink, routed), /*renormalize=*/true, *expert_scales_});
     end.other_weight = after_experts_.weight();
   }
 
@@ -154,15 +154,6 @@ class Mixture {
     ExpertsConfig config = read_experts(settings, "top_k_experts");
     config.activation = Activation::kGeluTanh;
     return config;
-  }
-
-  Routing route(CallSink& sink, const Tensor& normed) const {
-    BlockInput input(normed);
-    const Dims choices = {normed.shape[0], config_.experts_per_token};
-    const Routing routing{sink.temporary(DType::kFloat32, choices), sink.temporary(DType::kInt32, choices)};
-    sink.call(ops::ScaledTopkSoftmax{routing.weights, routing.ids, sink.temporary(DType::kInt32, choices),
-                                     router_(sink, input), *expert_scales_});
-    return routing;
   }
 
   ExpertsConfig config_;

@@ -65,6 +65,7 @@ class BlockMixture final : public QuantizedMixture {
       : num_experts_(num_experts), gate_(gate), up_(up), down_(down) {}
 
   void mix(CallSink& sink, const Tensor& hidden, const Routing& routing, Activation activation) const override {
+    routing.softmax.choose(sink, routing.weights, routing.ids);
     sink.call(ops::GgmlExperts{hidden, stack(gate_), stack(up_), stack(down_), routing.weights, routing.ids, gate_.type,
                                up_.type, down_.type, std::string(name_of(activation)), hidden});
   }

@@ -4,6 +4,7 @@
 
 #include "models/blocks/residual.h"
 #include "ops/activation.h"
+#include "ops/fused/routed_experts.h"
 
 // What Projection and RoutedExperts know of quantised weights. Nothing else in a model knows of them.
 namespace tenon {
@@ -15,8 +16,9 @@ struct ExpertModules {
   Weight::Part stacked;               ///< What a checkpoint may hold in place of their plain weights.
 };
 
-/// Each token's experts, [T, experts_per_token].
+/// How to choose each token's experts, and room for the choices, [T, experts_per_token]. The experts' calls make them.
 struct Routing {
+  ops::SoftmaxRouting softmax;
   Tensor weights;  ///< float32
   Tensor ids;      ///< int32
 };

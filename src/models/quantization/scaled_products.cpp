@@ -1,8 +1,8 @@
 #include "models/quantization/scaled_products.h"
 
 #include "ops/fused/quantized_projection.h"
+#include "ops/fused/routed_experts.h"
 #include "ops/index_select.h"
-#include "ops/quantized_experts.h"
 
 namespace tenon {
 namespace {
@@ -58,23 +58,24 @@ class Mixture final : public QuantizedMixture {
       : num_experts_(num_experts), first_(std::move(gates_and_ups)), second_(std::move(downs)) {}
 
   void mix(CallSink& sink, const Tensor& hidden, const Routing& routing, Activation activation) const override {
-    sink.call(ops::QuantizedExperts{.hidden_states = hidden,
-                                    .w1 = stack(first_.values),
-                                    .w2 = stack(second_.values),
-                                    .topk_weights = routing.weights,
-                                    .topk_ids = routing.ids,
-                                    .activation = std::string(name_of(activation)),
-                                    .use_fp8_w8a8 = first_.input != InputScaling::kNone,
-                                    .per_act_token_quant = first_.input == InputScaling::kPerToken,
-                                    .w1_scale = stack(first_.scales),
-                                    .w2_scale = stack(second_.scales),
-                                    .w1_zp = stack(first_.zeros),
-                                    .w2_zp = stack(second_.zeros),
-                                    .a1_scale = tensor_or_none(first_.input_scale),
-                                    .a2_scale = tensor_or_none(second_.input_scale),
-                                    .w1_perm = tensor_or_none(first_.order),
-                                    .w2_perm = tensor_or_none(second_.order),
-                                    .out = hidden});
+    const ops::QuantizedExperts experts{.hidden_states = hidden,
+                                        .w1 = stack(first_.values),
+                                        .w2 = stack(second_.values),
+                                        .topk_weights = routing.weights,
+                                        .topk_ids = routing.ids,
+                                        .activation = std::string(name_of(activation)),
+                                        .use_fp8_w8a8 = first_.input != InputScaling::kNone,
+                                        .per_act_token_quant = first_.input == InputScaling::kPerToken,
+                                        .w1_scale = stack(first_.scales),
+                                        .w2_scale = stack(second_.scales),
+                                        .w1_zp = stack(first_.zeros),
+                                        .w2_zp = stack(second_.zeros),
+                                        .a1_scale = tensor_or_none(first_.input_scale),
+                                        .a2_scale = tensor_or_none(second_.input_scale),
+                                        .w1_perm = tensor_or_none(first_.order),
+                                        .w2_perm = tensor_or_none(second_.order),
+                                        .out = hidden};
+    sink.call(ops::Routed<ops::QuantizedExperts>{experts, routing.softmax});
   }
 
  private:

@@ -11,8 +11,8 @@ void add_attention_mma_decode(Registry& registry);
 void add_attention_wgmma(Registry& registry);
 void add_blas_lt(Registry& registry);
 void add_conv_delta_rule_norm_cluster(Registry& registry);
+void add_fused_experts_gemv(Registry& registry);
 void add_fused_experts_mma(Registry& registry);
-void add_fused_experts_mma_few(Registry& registry);
 void add_fused_experts_wgmma(Registry& registry);
 void add_gated_delta_rule_mma(Registry& registry);
 void add_ggml_mma(Registry& registry);
@@ -50,7 +50,7 @@ void tenon_register(tenon::Registry& registry) {
     if (traits().has_wgmma) add_linear_wgmma_invariant(registry);
     add_attention_mma_decode(registry);
     add_attention_mma(registry);
-    add_fused_experts_mma_few(registry);
+    add_fused_experts_gemv(registry);
     add_fused_experts_mma(registry);
     add_gated_delta_rule_mma(registry);
     add_ggml_mma(registry);

@@ -1,33 +1,35 @@
 #include "providers/cuda/experts.cuh"
-#include "providers/cuda/nvidia/linear_mma.cuh"
+#include "providers/cuda/nvidia/hopper.cuh"
 
 // Grouped GEMM for fused_experts on mma.sync. A block takes one tile of an expert's tokens and a range of its output
-// columns, and gathers both through a three-stage cp.async pipeline. Every tiling sums K in order in one accumulator,
-// so all give the same bits.
+// columns, and gathers both through a three-stage cp.async pipeline. Every tiling adds each 16 elements of K in order
+// to one accumulator, as experts_wgmma_kernel does, so all give the same bits.
 namespace tenon::cuda {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kStages = 3;
+constexpr int kChunkDepth = kWideBytes / 2;
+constexpr int kPanelChunks = kSwizzleBytes / kWideBytes;
 
-template <int kTileRows, int kBlockWeightRows, int kWarpsDownRows, int kTurnsInStage>
+template <int kTileRows, int kBlockWeightRows, int kWarpsDownRows, int kPanelsInStage>
 struct Tiling {
   static constexpr int kRows = kTileRows;
   static constexpr int kWeightRows = kBlockWeightRows;
   static constexpr int kWarpsDown = kWarpsDownRows;
-  static constexpr int kTurns = kTurnsInStage;
+  static constexpr int kPanels = kPanelsInStage;
+  static constexpr int kStageDepth = kPanels * kPanelChunks * kChunkDepth;
   static constexpr int kRowTiles = kRows / kWarpsDown / 16;
   static constexpr int kWeightTiles = kWeightRows / (kWarps / kWarpsDown) / 8;
-  /// One 32-wide slice of K: the tile's activations, then its weights. A row of padding avoids bank conflicts between
-  /// the slices that one warp's copy writes.
-  using Turn = uint4[kRows + kWeightRows + 1][kLanesInRow];
-  static constexpr size_t kSharedBytes = sizeof(Turn) * kTurns * kStages;
+  /// 64 elements of K as a swizzled tile: the rows of activations, then those of weights.
+  using Panel = std::byte[(kRows + kWeightRows) * kSwizzleBytes];
+  static constexpr size_t kSharedBytes = sizeof(Panel) * kPanels * kStages;
 };
 
 // With few rows for an expert, many small blocks keep memory busy. With many, a large block reuses what it loads.
-using Streaming = Tiling<16, 64, 1, 4>;
-using Square = Tiling<128, 128, 2, 2>;
+using Streaming = Tiling<16, 64, 1, 2>;
+using Square = Tiling<128, 128, 2, 1>;
 constexpr int kMostStreamedRows = 12;
 
 /// Interleaves gate and up rows in groups of 8, so that a lane's accumulators hold a gate and its up value.
@@ -58,25 +60,27 @@ class StageLoader {
     }
   }
 
-  __device__ void load(int stage, typename Tiles::Turn* turns) const {
-    const int piece = static_cast<int>(threadIdx.x) % kPiecesInRow;
-    const int k = (stage * kPiecesInRow + piece) * kLaneDepth;
+  __device__ void load(int stage, typename Tiles::Panel* panels) const {
+    const int chunk = static_cast<int>(threadIdx.x) % kChunksInRow;
+    const int k = stage * Tiles::kStageDepth + chunk * kChunkDepth;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const bool exists = k < depth_ && (pass >= kInputPasses || row(pass) < rows_);
-      copy_async(&turns[piece / kLanesInRow][row(pass)][piece % kLanesInRow], sources_[pass] + (exists ? k : 0),
-                 exists);
+      std::byte* place = panels[chunk / kPanelChunks] + swizzled(row(pass), chunk % kPanelChunks);
+      const T* source = sources_[pass] + (exists ? k : 0);
+      const bool is_read_once = std::is_same_v<Tiles, Streaming> && pass >= kInputPasses;
+      is_read_once ? copy_streaming(place, source, exists) : copy_async(place, source, exists);
     }
     commit_copies();
   }
 
  private:
-  static constexpr int kPiecesInRow = Tiles::kTurns * kLanesInRow;
-  static constexpr int kRowsInPass = kThreads / kPiecesInRow;
+  static constexpr int kChunksInRow = Tiles::kPanels * kPanelChunks;
+  static constexpr int kRowsInPass = kThreads / kChunksInRow;
   static constexpr int kInputPasses = Tiles::kRows / kRowsInPass;
   static constexpr int kPasses = kInputPasses + Tiles::kWeightRows / kRowsInPass;
 
-  __device__ static int row(int pass) { return pass * kRowsInPass + static_cast<int>(threadIdx.x) / kPiecesInRow; }
+  __device__ static int row(int pass) { return pass * kRowsInPass + static_cast<int>(threadIdx.x) / kChunksInRow; }
 
   const T* sources_[kPasses];
   int depth_;
@@ -88,18 +92,25 @@ class StageLoader {
 template <class T, class Tiles>
 class WarpSums {
  public:
-  __device__ void multiply(const typename Tiles::Turn& turn, int rows) {
-    uint4 weights[Tiles::kWeightTiles];
+  __device__ void multiply(const typename Tiles::Panel& panel, int rows) {
+    const int lane = lane_index();
 #pragma unroll
-    for (int n = 0; n < Tiles::kWeightTiles; ++n)
-      weights[n] = turn[Tiles::kRows + weight_row(n) + group()][quad_lane()];
+    for (int chunk = 0; chunk < kPanelChunks; chunk += 2) {
+      uint32_t weights[Tiles::kWeightTiles / 2][4];
 #pragma unroll
-    for (int m = 0; m < Tiles::kRowTiles; ++m) {
-      if (first_row(m) >= rows) break;
-      const uint4 upper = turn[first_row(m) + group()][quad_lane()];
-      const uint4 lower = turn[first_row(m) + 8 + group()][quad_lane()];
+      for (int n = 0; n < Tiles::kWeightTiles; n += 2) {
+        const int row = Tiles::kRows + weight_row(n + lane / 16) + lane % 8;
+        load_matrices<false>(weights[n / 2], panel + swizzled(row, chunk + lane / 8 % 2));
+      }
 #pragma unroll
-      for (int n = 0; n < Tiles::kWeightTiles; ++n) multiply_turn<T>(sums_[m][n], upper, lower, weights[n]);
+      for (int m = 0; m < Tiles::kRowTiles; ++m) {
+        if (first_row(m) >= rows) break;
+        uint32_t input[4];
+        load_matrices<false>(input, panel + swizzled(first_row(m) + lane % 16, chunk + lane / 16));
+#pragma unroll
+        for (int n = 0; n < Tiles::kWeightTiles; ++n)
+          mma<T>(sums_[m][n], input, weights[n / 2][n % 2 * 2], weights[n / 2][n % 2 * 2 + 1]);
+      }
     }
   }
 
@@ -118,8 +129,8 @@ class WarpSums {
         const float* last = &sums_[eighth / 2][n + kParts - 1][eighth % 2 * 2];
         const int column = WeightPlace<kParts>(first_column, weight_row(n) + 2 * quad_lane()).column;
         if (column >= p.columns) break;
-        *reinterpret_cast<uint32_t*>(p.out + int64_t{choice} * p.columns + column) = pack_pair<T>(
-            p.result(scale, first[0], last[0], activation), p.result(scale, first[1], last[1], activation));
+        const auto result = [&](int i) { return p.result(scale, first[i], last[i], activation); };
+        *reinterpret_cast<uint32_t*>(p.out + int64_t{choice} * p.columns + column) = pack_pair<T>(result(0), result(1));
       }
     }
   }
@@ -137,9 +148,9 @@ class WarpSums {
 template <class T, class Tiles, int kParts>
 __global__ void __launch_bounds__(kThreads, 2)
     experts_mma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p, Activation activation) {
-  extern __shared__ uint4 ring_memory[];
-  auto* ring = reinterpret_cast<typename Tiles::Turn*>(ring_memory);
-  const auto slot_of = [&](int stage) { return ring + stage % kStages * Tiles::kTurns; };
+  const auto slot_of = [](int stage) {
+    return &shared_storage<typename Tiles::Panel>() + stage % kStages * Tiles::kPanels;
+  };
   await_earlier_kernels();
   // A tile's blocks are neighbours, and so are an expert's tiles, so the L2 cache holds what they share.
   const Tile tile = p.tiles[blockIdx.y];
@@ -149,12 +160,12 @@ __global__ void __launch_bounds__(kThreads, 2)
   const StageLoader<T, Tiles> loader(p, tile, first_column);
   for (int stage = 0; stage < kStages - 1; ++stage) loader.load(stage, slot_of(stage));
   WarpSums<T, Tiles> sums;
-  for (int stage = 0; stage * Tiles::kTurns * kTurnDepth < p.depth; ++stage) {
+  for (int stage = 0; stage * Tiles::kStageDepth < p.depth; ++stage) {
     await_copy_groups<kStages - 2>();
     __syncthreads();  // This stage has arrived, and every warp is done with the one before it.
     loader.load(stage + kStages - 1, slot_of(stage + kStages - 1));
 #pragma unroll
-    for (int turn = 0; turn < Tiles::kTurns; ++turn) sums.multiply(slot_of(stage)[turn], tile.rows);
+    for (int panel = 0; panel < Tiles::kPanels; ++panel) sums.multiply(slot_of(stage)[panel], tile.rows);
   }
   await_copies();
   sums.store(p, tile, first_column, activation);

@@ -92,8 +92,8 @@ __device__ void feed(const ExpertProduct<T, kParts>& p, const TensorMap& weights
 }
 
 template <class T, int kParts>
-__device__ void multiply(const ExpertProduct<T, kParts>& p, FastActivation activate, SharedWithTasks& shared) {
-  Consumer<T, kParts == 2> consumer(shared, p.depth, activate);
+__device__ void multiply(const ExpertProduct<T, kParts>& p, Activation activation, SharedWithTasks& shared) {
+  Consumer<T, kParts == 2> consumer(shared, p.depth, activation);
   shared.for_each_task([&](const Tile& tile, int column) {
     if (consumer.first_row() >= warp_uniform(tile.rows)) return consumer.skip();
     int choices[2];
@@ -113,7 +113,7 @@ __device__ void multiply(const ExpertProduct<T, kParts>& p, FastActivation activ
 template <class T, int kParts>
 __global__ void __launch_bounds__(kThreads, 1)
     experts_wgmma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p, const __grid_constant__ TensorMap weights,
-                         const FastActivation activate) {
+                         const Activation activation) {
   if constexpr (kHasWgmma) {
     auto& shared = shared_storage<SharedWithTasks>();
     if (threadIdx.x == 0) {
@@ -128,15 +128,13 @@ __global__ void __launch_bounds__(kThreads, 1)
       feed(p, weights, shared);
     } else {
       claim_registers<kConsumerRegisters>();
-      multiply(p, activate, shared);
+      multiply(p, activation, shared);
     }
   }
 }
 
 struct WgmmaExperts : Kernel<ops::FusedExperts> {
   static constexpr std::string_view kName = "experts_wgmma_kernel";
-  /// The kernel for fewer tokens sums in another order.
-  static constexpr bool kBatchInvariant = false;
 
   static Refusal supports(const Op& args) {
     constexpr int64_t kMostInputBytes = int64_t{UINT32_MAX} * kWideBytes;
@@ -170,7 +168,7 @@ struct WgmmaExperts : Kernel<ops::FusedExperts> {
                                                 {kParts * product.columns, product.weight_stride, kHalfWeightRows},
                                                 {args.w1.shape[0], product.expert_stride, 1}});
         launch_kernel(experts_wgmma_kernel<T, kParts>, whole_gpu(sizeof(SharedWithTasks)), launch, product, weights,
-                      FastActivation(activation_named(args.activation)));
+                      activation_named(args.activation));
       });
     });
   }

@@ -26,7 +26,7 @@ struct Params {
   int rows;
   int columns;
   int depth;
-  FastActivation activate;
+  Activation activation;
 };
 
 /// Calls `visit(first row, first column)` for this block's share.
@@ -63,7 +63,7 @@ __device__ void feed(const Params& p, Shared& shared) {
 
 template <class T, bool kGated>
 __device__ void multiply(const Params& p, Shared& shared) {
-  Consumer<T, kGated, kClusterBlocks> consumer(shared, p.depth, p.activate);
+  Consumer<T, kGated, kClusterBlocks> consumer(shared, p.depth, p.activation);
   for_each_tile<kGated>(p, [&](int first_row, int column) {
     consumer.start();
     Target<T> target{p.columns - column};
@@ -145,7 +145,7 @@ struct WgmmaProduct : Kernel<ops::Linear> {
                         static_cast<int>(args.out.shape[0]),
                         static_cast<int>(args.out.shape[1]),
                         static_cast<int>(args.input.shape[1]),
-                        FastActivation(activation)};
+                        activation};
     visit_half_type(args.out.dtype, [&](auto element) {
       launch_kernel(linear_wgmma_kernel<decltype(element), kGated>, whole_gpu(sizeof(Shared), kClusterBlocks), launch,
                     params);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "providers/cuda/nvidia/wgmma.cuh"
+#include "providers/cuda/nvidia/gated_pair.cuh"
 
 // The main loop of large GEMMs on Hopper: persistent and warp-specialised. Each SM has one block, which works through
 // output tiles of 128 x 256. The first warpgroup is the producer, and fills a four-stage pipeline in shared memory. Two
@@ -48,29 +48,13 @@ struct Target {
   float scales[2] = {1, 1};
 };
 
-/// Either activation with no branch, as x / (1 + 2^(x * (linear + cubic * x^2))).
-class FastActivation {
- public:
-  __host__ __device__ explicit FastActivation(Activation activation = Activation::kSilu)
-      : linear_(-kLog2OfE * (activation == Activation::kSilu ? 1 : kGeluLinear)),
-        cubic_(-kLog2OfE * (activation == Activation::kSilu ? 0 : kGeluCubic)) {}
-
-  __device__ float operator()(float x) const { return __fdividef(x, 1 + fast_exp2(x * fmaf(x * cubic_, x, linear_))); }
-
- private:
-  static constexpr float kLog2OfE = 1.4426950408889634F;
-
-  float linear_;
-  float cubic_;
-};
-
 /// One consumer thread. For each tile it calls `start` and `finish`, or else `skip`, and at the end `flush`. `kBlocks`
 /// is the number of blocks in the cluster that multicast into each stage.
 template <class T, bool kGated, int kBlocks = 1>
 class Consumer {
  public:
-  __device__ Consumer(Shared& shared, int depth, FastActivation activate = FastActivation())
-      : shared_(shared), activate_(activate), steps_(steps_for(depth)) {}
+  __device__ Consumer(Shared& shared, int depth, Activation activation)
+      : shared_(shared), activation_(activation), steps_(steps_for(depth)) {}
 
   __device__ int first_row() const { return warp_ / kWarpgroupWarps * kWarpgroupRows; }  ///< Of the warpgroup.
   __device__ int row(int half) const { return 16 * warp_ + lane_index() / 4 + 8 * half; }
@@ -135,10 +119,7 @@ class Consumer {
 
   __device__ uint32_t result(int pair) const {
     if constexpr (kGated) {
-      const float2 gates = unpack_pair<T>(held_[pair]);
-      const float2 ups = unpack_pair<T>(held_[pair + kPairs / 2]);
-      const float2 activations = unpack_pair<T>(pack_pair<T>(activate_(gates.x), activate_(gates.y)));
-      return pack_pair<T>(activations.x * ups.x, activations.y * ups.y);
+      return gated_pair<T>(activation_, held_[pair], held_[pair + kPairs / 2]);
     } else {
       return held_[pair];
     }
@@ -168,7 +149,7 @@ class Consumer {
   }
 
   Shared& shared_;
-  FastActivation activate_;
+  Activation activation_;
   int steps_;
   int step_ = 0;
   int warp_ = warp_uniform(static_cast<int>(threadIdx.x - kWarpgroupSize) / kWarpSize);
