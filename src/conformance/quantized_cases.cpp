@@ -1,6 +1,6 @@
 #include "conformance/operands.h"
 #include "ops/fused/quantized_projection.h"
-#include "ops/quantized_experts.h"
+#include "ops/fused/routed_experts.h"
 
 namespace tenon::conformance {
 namespace {
@@ -135,6 +135,9 @@ void add_weight_only(std::vector<Case>& cases) {
     add_weight_only(cases, {kFloat8E4M3}, {rows, 20, 144});
     add_weight_only(cases, {kInt32}, {rows, 8, 3104});
   }
+  // One row, with one span of K and with three.
+  add_weight_only(cases, {kInt32}, {1, 24, 640});
+  add_weight_only(cases, {.type = kInt32, .group_size = 128, .has_zeros = true}, {1, 40, 12928});
   add_weight_only(cases, {.type = kInt32, .group_size = 32, .has_zeros = true}, {5, 16, 2080});
   add_weight_only(cases, {kUInt8, 96, 5, true, true}, {2, 40, 192});
   add_weight_only(cases, {kFloat8E4M3, 32, 64}, {2, 128, 64});
@@ -172,6 +175,7 @@ void add_scaled(std::vector<Case>& cases) {
   }
   for (const int64_t rows : {13, 30, 131}) add(by_channel, {rows, 132, 144});
   for (const int64_t rows : {5, 70}) add({{kFloat8E4M3, 128, 64}, true, true}, {rows, rows == 5 ? 192 : 64, 2176});
+  add(by_channel, {251, 136, 144});
   add({{kFloat8E4M3, 64, 4}, true, false}, {3, 12, 192});
   add({{kFloat8E4M3, 64, 3}, true, false}, {2, 39, 128});
   for (const Dims& size : {Dims{0, 8, 8}, {3, 0, 8}, {3, 8, 0}}) add(by_channel, size);
@@ -210,6 +214,13 @@ void add_projections(std::vector<Case>& cases) {
     add_projection(cases, {.type = kInt32, .group_size = 128, .has_zeros = true}, {rows, 68, 256}, "norm, silu, bias");
     add_projection(cases, {kFloat8E4M3, 128, 64}, {rows, 64, 256}, "float8 by group, silu");
   }
+  add_projection(cases, {kInt32, 128}, {1, 24, 2176}, "gemma norm, gelu, bias");
+  add_projection(cases, {kInt32, 128}, {1, 2200, 128}, "norm");
+  add_projection(cases, {kFloat8E4M3, 128, 64}, {1, 64, 3200}, "norm, float8 by group");
+  add_projection(cases, {kFloat8E4M3}, {1, 24, 2176}, "norm, float8 by token, silu, bias");
+  add_projection(cases, {kFloat8E4M3}, {1, 8, 12928}, "float8 by token");
+  add_projection(cases, {kFloat8E4M3, 0, 0}, {1, 40, 128}, "float8, fixed");
+  add_projection(cases, {kFloat8E4M3}, {200, 200, 48}, "float8 by token, gelu, bias");
   add_projection(cases, {kInt32, 32}, {3, 8, 4128}, "gemma norm, gelu");
   add_projection(cases, {kInt32, 128, 1, true, true}, {3, 8, 256}, "silu");
   add_projection(cases, {kFloat8E4M3, 128, 64}, {2, 64, 384}, "norm, float8 by group");
@@ -263,6 +274,7 @@ void add_mixtures(std::vector<Case>& cases) {
   }
   for (const int64_t tokens : {1, 5, 40, 150})
     add({kInt32, 128, 1, true, tokens == 5}, {tokens, 128, 128, 3, 2}, "SiLU");
+  add({kInt32, 128}, {1, 640, 640, 2, 2}, "SiLU");  // Several warps of a GEMV share each sum.
   add({kInt32}, {2, 32, 32, 17, 2}, "GELU, in place");
   for (const Dims& size : {Dims{0, 8, 8, 2, 2}, {3, 8, 0, 2, 1}, {3, 0, 8, 2, 1}, {3, 8, 8, 2, 0}}) {
     add({kFloat8E4M3}, size, "float8 by token");
@@ -276,6 +288,18 @@ void add_mixtures(std::vector<Case>& cases) {
   add({kFloat8E4M3, 128, 128}, {1, 256, 128, 3, 2}, "float8 by group", kOneFloat8Step);
   add({kFloat8E4M3}, {9, 32, 16, 2, 2}, "float8 by token", kOneFloat8Step);
   add({kFloat8E4M3}, {70, 16, 16, 2, 2}, "float8, fixed", kOneFloat8Step);
+  add({kFloat8E4M3}, {1, 128, 256, 3, 5}, "float8 by token", kOneFloat8Step);
+
+  for (const Dims& size : {Dims{1, 128, 128, 9, 8}, {2, 128, 128, 24, 3}}) {
+    const auto make = [=](Operands& o) {
+      const Tensor logits = o.filled(o.dense_blank(o.dtype(), {size[0], size[3]}), 2);
+      ops::Routed<ops::QuantizedExperts> op{experts(o, {kInt32, 128}, size), {logits, /*renormalize=*/true}};
+      op.topk_weights = o.dense_blank(kFloat32, op.topk_ids.shape);
+      op.topk_ids = o.dense_blank(kInt32, op.topk_ids.shape);
+      return op;
+    };
+    cases.push_back({text("sizes {}, 4 bits", size), make, kMixtureAllowance});
+  }
 }
 
 }  // namespace

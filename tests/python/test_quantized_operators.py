@@ -111,3 +111,30 @@ def test_real_widths_are_right_and_the_same_in_any_batch(device, dtype, kind, ou
         assert_close(out, rounded @ weight.T)
         for rows in (1, 8, 9, 17, 33, 65, 129, 700):
             assert_same_bits(multiply(x[-rows:])[0], out[-rows:])
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("kind", ["groups of 128", "float8 blocks", "float8 channels"])
+def test_real_experts_give_a_token_the_same_bits_in_any_batch(device, kind):
+    def stack(outputs, inputs):
+        if kind == "groups of 128":
+            packed = torch.randint(-(2**31), 2**31, (64, outputs, inputs // 8)).int()
+            return packed, torch.rand(64, outputs, inputs // 128) / 128
+        grid = (outputs // 128, inputs // 128) if kind == "float8 blocks" else (outputs, 1)
+        return torch.randn(64, outputs, inputs).to(FLOAT8), torch.rand(64, *grid) / 32
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        (w1, w1_scale), (w2, w2_scale) = stack(1536, 2048), stack(2048, 768)
+        x = torch.randn(1100, 2048).bfloat16()
+        weights, ids = torch.rand(1100, 64).topk(8)
+    options = {"use_fp8_w8a8": w1.dtype == FLOAT8, "per_act_token_quant": kind == "float8 channels"}
+
+    def last(rows):
+        routing = weights[-rows:], ids[-rows:].int()
+        return ops.quantized_experts(x[-rows:], w1, w2, *routing, w1_scale=w1_scale, w2_scale=w2_scale, **options)
+
+    out = last(1100)
+    assert out.isfinite().all()
+    for rows in (1, 2, 3, 40, 100, 200, 300):
+        assert_same_bits(last(rows), out[-rows:])

@@ -17,8 +17,8 @@ struct Tile {
 
 struct Router {
   /// `experts` stands for none, and so sorts last.
-  __device__ int expert_of(int64_t choice) const {
-    int64_t id = ids[choice];
+  __device__ int expert_of(int64_t choice) const { return expert_with(ids[choice]); }
+  __device__ int expert_with(int64_t id) const {
     if (map_size >= 0) id = id >= 0 && id < map_size ? map[id] : -1;
     return id >= 0 && id < experts ? static_cast<int>(id) : experts;
   }
@@ -94,8 +94,9 @@ Router router_of(const ops::FusedExperts& args, int tile_rows);
 /// The steps of one call, and its workspace.
 class ExpertSteps {
  public:
-  /// With tiles of one row, nothing is sorted, and the products must read the routing themselves.
   ExpertSteps(const ops::FusedExperts& args, int tile_rows);
+  /// Each choice is then a tile, and the products must read the routing themselves.
+  static ExpertSteps unsorted(const ops::FusedExperts& args);
 
   int64_t workspace_bytes() const { return results_offset_ + column_bytes_ * args_->w2.shape[1]; }
 
@@ -105,7 +106,7 @@ class ExpertSteps {
     T* activations = reinterpret_cast<T*>(launch.workspace + activations_offset_);
     T* results = reinterpret_cast<T*>(launch.workspace + results_offset_);
     const Tensor& hidden = args_->hidden_states;
-    route(launch);
+    if (sorts_) sort(launch);
     multiply(product<T, 2>(launch, activations, hidden.data<T>(), hidden.strides[0], args_->w1));
     multiply(product<T, 1>(launch, results, activations, args_->w2.shape[2], args_->w2));
     sum(launch);
@@ -133,11 +134,12 @@ class ExpertSteps {
             args_->apply_router_weight_on_input == kIsFirst};
   }
 
-  void route(const Launch& launch) const;
+  void sort(const Launch& launch) const;
   void sum(const Launch& launch) const;
 
   const ops::FusedExperts* args_;
   Router router_;
+  bool sorts_ = true;
   int64_t column_bytes_;
   int64_t choices_offset_;
   int64_t counts_offset_;

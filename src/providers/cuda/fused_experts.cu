@@ -101,10 +101,7 @@ __global__ void experts_sum_kernel(T* out, int64_t out_stride, const T* results,
     }
 #pragma unroll
     for (int j = 0; j < kAtOnce; ++j) {
-      const int64_t id = router.map_size < 0                       ? ids[j]
-                         : ids[j] >= 0 && ids[j] < router.map_size ? router.map[ids[j]]
-                                                                   : -1;
-      if (done + j >= router.count || id < 0 || id >= router.experts) continue;
+      if (done + j >= router.count || router.expert_with(ids[j]) == router.experts) continue;
 #pragma unroll
       for (int i = 0; i < P::kSize; ++i) sums[i] += terms[j][i];
     }
@@ -154,8 +151,13 @@ ExpertSteps::ExpertSteps(const ops::FusedExperts& args, int tile_rows)
           counts_offset_ + int64_t{sizeof(int)} * (kQueues + kMostSortChunks * router_.experts), Buffer::kAlignment)),
       results_offset_(activations_offset_ + round_up(column_bytes_ * args.w2.shape[2], Buffer::kAlignment)) {}
 
-void ExpertSteps::route(const Launch& launch) const {
-  if (router_.tile_rows == 1) return;
+ExpertSteps ExpertSteps::unsorted(const ops::FusedExperts& args) {
+  ExpertSteps steps(args, /*tile_rows=*/1);
+  steps.sorts_ = false;
+  return steps;
+}
+
+void ExpertSteps::sort(const Launch& launch) const {
   auto* tiles = reinterpret_cast<Tile*>(launch.workspace);
   auto* sorted_choices = reinterpret_cast<int*>(launch.workspace + choices_offset_);
   if (sorts_in_chunks(router_.choices, router_.experts)) {

@@ -22,6 +22,8 @@ void add_linear_mma_tiled(Registry& registry);
 void add_linear_wgmma(Registry& registry);
 void add_linear_wgmma_invariant(Registry& registry);
 void add_linear_wgmma_streaming(Registry& registry);
+void add_quantized_float8_tiles(Registry& registry);
+void add_quantized_gemv(Registry& registry);
 void add_quantized_mma(Registry& registry);
 void add_quantized_wgmma(Registry& registry);
 
@@ -35,12 +37,14 @@ void tenon_register(tenon::Registry& registry) {
   if (!tensor_cores) {
     add_blas_classic(registry);
   } else if constexpr (kIsNvidia) {
+    add_quantized_gemv(registry);
     if (traits().has_wgmma) {
       add_attention_wgmma(registry);
       add_conv_delta_rule_norm_cluster(registry);
       add_fused_experts_wgmma(registry);
       add_linear_wgmma_streaming(registry);
       add_linear_wgmma(registry);
+      add_quantized_float8_tiles(registry);
       add_quantized_wgmma(registry);
     }
     add_quantized_mma(registry);

@@ -8,7 +8,7 @@
 #include "ops/fused/ggml_projection.h"
 #include "ops/fused/quantized_projection.h"
 #include "ops/fused/rope_cache_attention.h"
-#include "ops/fused_experts.h"
+#include "ops/fused/routed_experts.h"
 #include "ops/ggml_experts.h"
 #include "ops/quantized_experts.h"
 #include "plan/recorder.h"
@@ -135,13 +135,14 @@ class Step {
 
   void experts() {
     constexpr int64_t kChosen = 8;
-    call(ops::FusedExperts{.hidden_states = rows(m_.hidden),
-                           .w1 = tensor({m_.experts, 2 * m_.inner, m_.hidden}),
-                           .w2 = tensor({m_.experts, m_.hidden, m_.inner}),
-                           .topk_weights = tensor({tokens_, kChosen}, kFloat32),
-                           .topk_ids = tensor({tokens_, kChosen}, kInt32),
-                           .activation = m_.activation,
-                           .out = rows(m_.hidden)});
+    const ops::FusedExperts experts{.hidden_states = rows(m_.hidden),
+                                    .w1 = tensor({m_.experts, 2 * m_.inner, m_.hidden}),
+                                    .w2 = tensor({m_.experts, m_.hidden, m_.inner}),
+                                    .topk_weights = tensor({tokens_, kChosen}, kFloat32),
+                                    .topk_ids = tensor({tokens_, kChosen}, kInt32),
+                                    .activation = m_.activation,
+                                    .out = rows(m_.hidden)};
+    call(ops::Routed<ops::FusedExperts>{experts, {rows(m_.experts)}});
   }
 
   /// Of one sequence.
@@ -250,7 +251,7 @@ class Step {
       std::ranges::copy(launch(*step.provider, step.call), std::back_inserter(launches));
       const std::set<std::string_view> passes = {
           "fused_add_rms_norm", "silu_and_mul",         "qk_norm_rope_cache", "gemma_fused_add_rms_norm",
-          "gelu_tanh_and_mul",  "causal_conv1d_update", "rmsnorm_fn"};
+          "gelu_tanh_and_mul",  "causal_conv1d_update", "rmsnorm_fn",         "topk_softmax"};
       const std::string& kernel = step.provider->kernel;
       if (!passes.contains(step.call.name())) kernels.push_back(kernel.substr(kernel.rfind('+') + 1));
     }
@@ -336,10 +337,9 @@ TEST(Card, KeepsAFloat8CacheOnTensorCores) {
 
 TEST(Card, GivesExpertsTheirKernels) {
   expect_pins({kQwen3Moe, kGemma4Moe}, &Step::experts,
-              {{{1}, false, "experts_few_down_kernel", "experts_few_down_kernel"},
-               {{2, 128}, false, "experts_mma_kernel", "experts_mma_kernel"},
-               {{256, 4096}, false, "experts_wgmma_kernel", "experts_mma_kernel"},
-               {{2, 128, 4096}, true, "experts_mma_kernel", "experts_mma_kernel"}});
+              {{{1, 3}, true, "experts_gemv_kernel", "experts_gemv_kernel"},
+               {{4, 128}, true, "experts_mma_kernel", "experts_mma_kernel"},
+               {{256, 4096}, true, "experts_wgmma_kernel", "experts_mma_kernel"}});
 }
 
 TEST(Card, GivesLinearAttentionItsKernels) {
@@ -353,11 +353,19 @@ TEST(Card, GivesLinearAttentionItsKernels) {
 
 TEST(Card, KeepsQuantizedWeightsOnTensorCores) {
   const std::string general = "quantized_mma_kernel";
+  const std::string gemv = "quantized_gemv_kernel";
+  const std::string pipelined = "quantized_wgmma_kernel";
   const std::vector<int64_t> tokens = {1, 9, 32, 64, 128, 4096};
-  for (const DType format : {kInt32, kFloat8E4M3, kUInt8}) {
-    expect_pins({kQwen3, kLlama, kQwen3Moe}, [&](Step& step) { step.quantized_mlp(format, 128); },
-                {{tokens, true, format == kUInt8 ? general : "quantized_wgmma_kernel", general}});
-  }
+  const std::vector<int64_t> batches = {9, 32, 64, 128};
+  const auto expect = [](DType format, std::initializer_list<Pin> pins) {
+    expect_pins({kQwen3, kLlama, kQwen3Moe}, [&](Step& step) { step.quantized_mlp(format, 128); }, pins);
+  };
+  expect(kInt32, {{{1}, true, gemv, gemv}, {batches, true, pipelined, general}, {{4096}, true, pipelined, general}});
+  expect(kFloat8E4M3, {{batches, true, pipelined, general}, {{4096}, true, "float8_tiles_kernel", general}});
+  const auto in_float8 = [](Step& step) { step.quantized_mlp(kFloat8E4M3, 128); };
+  expect_pins({kQwen3, kLlama}, in_float8, {{{1}, true, gemv, general}});
+  expect_pins({kQwen3Moe}, in_float8, {{{1}, true, pipelined, general}});
+  expect(kUInt8, {{tokens, true, general, general}});
   expect_pins(kModels, [](Step& step) { step.quantized_mlp(kInt32, 32); }, {{tokens, true, general, general}});
 }
 

@@ -257,7 +257,7 @@ class FewExperts : public Kernel<ops::GgmlExperts> {
   }
 
  private:
-  static constexpr int kTileRows = 2;  ///< The kernel reads sorted tiles, which ExpertSteps does not make of one row.
+  static constexpr int kTileRows = 2;  ///< Two tokens that share an expert read its weights once.
 
   FewRowsProduct kernel_;
 };

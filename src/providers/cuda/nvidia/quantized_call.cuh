@@ -78,6 +78,11 @@ struct ProductCall {
 
   bool has_float8_input() const { return scaling || input_scales; }
   int steps() const { return static_cast<int>(ceil_div(matrix.depth(), kStepDepth)); }
+  /// The tokens that a tile should have room for: all, or twice the average expert's.
+  int usual_tile_tokens() const {
+    const int64_t rows = out.shape[0];
+    return static_cast<int>(matrix.values.rank() == 3 ? ceil_div(2 * rows, matrix.values.shape[0]) : rows);
+  }
   /// Whether the weights' scales change within a step.
   bool has_fine_groups() const { return matrix.groups() > 1 && matrix.depth() / matrix.groups() % kStepDepth != 0; }
 };

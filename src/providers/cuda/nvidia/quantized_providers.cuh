@@ -71,6 +71,12 @@ class DenseProduct : public Kernel<Op> {
   Multiplier multiplier_;
 };
 
+/// So few are not worth sorting, and get a tile each.
+inline bool has_few_choices(const ops::QuantizedExperts& args) {
+  return args.topk_ids.dtype == DType::kInt32 &&
+         args.topk_ids.numel() <= std::max(args.topk_ids.shape[1], args.w1.shape[0] / 4);
+}
+
 template <class Multiplier>
 class ExpertProducts : public Kernel<ops::QuantizedExperts> {
  public:
@@ -83,17 +89,17 @@ class ExpertProducts : public Kernel<ops::QuantizedExperts> {
 
   explicit ExpertProducts(const Op& args)
       : multipliers_{{call_of(args, 0), tiles_for(args)}, {call_of(args, 1), tiles_for(args)}},
-        own_offset_(round_up(ExpertSteps(args.outline(), sorted_rows(args)).workspace_bytes(), kTileAlignment)) {
+        own_offset_(round_up(steps_for(args, args.outline()).workspace_bytes(), kTileAlignment)) {
     workspace_bytes = own_offset_ + std::max(multipliers_[0].workspace_bytes(), multipliers_[1].workspace_bytes());
   }
 
   void run(const Op& args, const Launch& launch) const {
     const ops::FusedExperts outline = args.outline();
     // Only the size of the element matters to these steps, until the last adds up the experts.
-    ExpertSteps(outline, sorted_rows(args)).run<__half>(launch, [&](const auto& product) {
+    steps_for(args, outline).template run<__half>(launch, [&](const auto& product) {
       constexpr int kIndex = std::decay_t<decltype(product)>::kParts == 2 ? 0 : 1;
       TokenTiles tiles = tiles_for(args);
-      if (sorted_rows(args) > 1) tiles.sorted = product.tiles, tiles.sorted_choices = product.sorted_choices;
+      if (!has_few_choices(args)) tiles.sorted = product.tiles, tiles.sorted_choices = product.sorted_choices;
       __half* activations = kIndex == 0 ? product.out : const_cast<__half*>(product.input);
       multipliers_[kIndex].run(call_of(args, kIndex, activations, product.out), tiles, launch.workspace + own_offset_,
                                launch);
@@ -101,17 +107,16 @@ class ExpertProducts : public Kernel<ops::QuantizedExperts> {
   }
 
  private:
-  /// A tile has room for twice the average expert's rows. A few choices are not worth sorting, and get a tile each.
-  static int sorted_rows(const Op& args) {
-    const int64_t choices = args.topk_ids.numel();
-    const int64_t experts = args.w1.shape[0];
-    const bool are_few =
-        args.topk_ids.dtype == DType::kInt32 && choices <= std::max(args.topk_ids.shape[1], experts / 4);
-    return are_few ? 1 : Multiplier::tile_tokens(static_cast<int>(ceil_div(2 * choices, experts)));
+  static int tile_rows(const Op& args) {
+    return has_few_choices(args) ? 1 : Multiplier::tile_tokens(call_of(args, 0).usual_tile_tokens());
+  }
+
+  static ExpertSteps steps_for(const Op& args, const ops::FusedExperts& outline) {
+    return has_few_choices(args) ? ExpertSteps::unsorted(outline) : ExpertSteps(outline, tile_rows(args));
   }
 
   static TokenTiles tiles_for(const Op& args) {
-    const Router router = router_of(args.outline(), sorted_rows(args));
+    const Router router = router_of(args.outline(), tile_rows(args));
     const int tile_tokens = Multiplier::tile_tokens(router.tile_rows);
     return {router.choices,     tile_tokens,    router.num_tiles(),
             /*is_routed=*/true, router.experts, ByChoice<int32_t>(args.topk_ids)};

@@ -1,21 +1,14 @@
-#include <cuda_fp8.h>
+#include "providers/cuda/nvidia/quad_transpose.cuh"
+#include "providers/cuda/nvidia/quantized_input.cuh"
 
-#include "providers/cuda/float8.cuh"
-#include "providers/cuda/norm.cuh"
-#include "providers/cuda/nvidia/quantized_call.cuh"
-
-// A block stages one token, or a stretch of it if no norm needs the whole row. A thread holds packs of 8 neighbouring
-// elements, so that 16 lanes hold a step.
+// A block stages one token, or a stretch of it if no norm needs the whole row.
 namespace tenon::cuda::quantized {
 namespace {
 
-constexpr int kPackSize = 8;
-constexpr int kStepLanes = kStepDepth / kPackSize;
-constexpr int kFewPacks = 2;
+constexpr int kFewPacks = kNormedPacks;
 constexpr int kManyPacks = 4;  ///< With many tokens, more work for each thread saves instructions.
 constexpr int kManyTokens = 256;
 constexpr int kUsualThreads = 256;
-constexpr int kMostNormedDepth = kMaxBlockThreads * kFewPacks * kPackSize;
 
 template <class T>
 struct Params {
@@ -24,12 +17,7 @@ struct Params {
   std::byte* staged;
   std::byte* input;
   int64_t input_stride;  ///< In bytes.
-  T* residual;
-  int64_t residual_stride;
-  const T* norm_weight;
-  bool is_norm_immutable;
-  float epsilon;
-  bool adds_one;
+  NormParams<T> norm;
   bool quantizes;
   ops::Fp8Scaling scaling;
   const float* input_scales;
@@ -43,19 +31,6 @@ struct Params {
   bool waits_first;
 };
 
-/// Half of the transposition among neighbouring lanes: one bit of a word's index trades places with one of the lane's.
-template <int kIndexBit, int kLaneBit>
-__device__ void trade(uint32_t (&words)[4]) {
-  const bool is_upper = (threadIdx.x & kLaneBit) != 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if ((i & kIndexBit) != 0) continue;
-    const uint32_t got = __shfl_xor_sync(kAllLanes, is_upper ? words[i] : words[i + kIndexBit], kLaneBit);
-    words[i] = is_upper ? got : words[i];
-    words[i + kIndexBit] = is_upper ? words[i + kIndexBit] : got;
-  }
-}
-
 template <class T, Staging kStaging, int kPacksPerThread>
 class TokenStager {
  public:
@@ -66,18 +41,18 @@ class TokenStager {
         token_(token),
         row_(p_.tiles.is_routed ? p_.tiles.row_of(tile, token) / p_.rows_per_input : tile.first + token),
         input_(p_.input + row_ * p_.input_stride),
-        residual_(p_.residual + row_ * p_.residual_stride),
+        residual_(p_.norm.residual + row_ * p_.norm.residual_stride),
         perm_(p_.perm + tile.expert * p_.perm_stride),
         records_(p_.staged + int64_t{tile_index} * p_.steps * p_.layout.record_bytes()) {}
 
   __device__ void run() const {
     uint4 norm_weights[kPacksPerThread];
-    if (kMayNormalize && p_.norm_weight != nullptr && !p_.is_norm_immutable) await_earlier_kernels();
-    if (kMayNormalize && p_.norm_weight != nullptr) load(norm_weights, p_.norm_weight);
+    if (kMayNormalize && p_.norm.weight != nullptr && !p_.norm.is_immutable) await_earlier_kernels();
+    if (kMayNormalize && p_.norm.weight != nullptr) load(norm_weights, p_.norm.weight);
     await_earlier_kernels();
     Values packs[kPacksPerThread];
-    if (kMayNormalize && p_.residual != nullptr) {
-      load_normalized(packs, norm_weights);
+    if (kMayNormalize && p_.norm.residual != nullptr) {
+      if constexpr (kMayNormalize) load_normalized(packs, norm_weights);
     } else if (kMayBeFloat8 && p_.input_scales != nullptr) {
       load_float8(packs);
     } else if (kStaging != Staging::kFloat8 && p_.perm != nullptr) {
@@ -124,13 +99,6 @@ class TokenStager {
     return values;
   }
 
-  __device__ static float magnitude(const Values& values) {
-    float greatest = 0;
-#pragma unroll
-    for (int j = 0; j < kPackSize; ++j) greatest = fmaxf(greatest, fabsf(values[j]));
-    return greatest;
-  }
-
   /// Only starts the loads, so that all of a thread's are in flight together.
   __device__ void load(uint4 (&words)[kPacksPerThread], const void* row) const {
     for_each_pack([&](int n) {
@@ -168,19 +136,14 @@ class TokenStager {
     uint4 addends[kPacksPerThread];
     load(inputs, input_);
     load(addends, residual_);
-    float squares = 0;
     for_each_pack([&](int n) {
       packs[n] = add_packs(values_of(n, inputs[n]), values_of(n, addends[n]));
       if (first_k(n) < p_.depth) packs[n].store(residual_ + first_k(n));
-#pragma unroll
-      for (int j = 0; j < kPackSize; ++j) squares = fmaf(packs[n][j], packs[n][j], squares);
     });
-    const float scale = rsqrtf(block_reduce(squares, Sum()) / static_cast<float>(p_.depth) + p_.epsilon);
+    const float scale = p_.norm.scale_for(packs, p_.depth);
     for_each_pack([&](int n) {
       if (first_k(n) >= p_.depth) return;
-      const Values w = values_of(n, weights[n]);
-#pragma unroll
-      for (int j = 0; j < kPackSize; ++j) packs[n].set(j, packs[n][j] * scale * (p_.adds_one ? 1 + w[j] : w[j]));
+      packs[n] = p_.norm.normalized(packs[n], scale, values_of(n, weights[n]));
       packs[n].store(reinterpret_cast<T*>(input_) + first_k(n));
     });
   }
@@ -200,41 +163,14 @@ class TokenStager {
     return block_reduce(greatest, Max());
   }
 
-  __device__ uint2 narrowed(const Values& values, float scale) const {
-    // A correction by the remainder gives the quotient of a division, without its branches and its slow path for zeros.
-    const float divisor = quantizes() ? scale : 1;
-    const float reciprocal = __frcp_rn(divisor);
-    const auto divided = [&](float value) {
-      const float estimate = value * reciprocal;
-      return isinf(estimate) ? estimate : fmaf(fmaf(-estimate, divisor, value), reciprocal, estimate);
-    };
-    uint32_t pairs[kPackSize / 2];
-#pragma unroll
-    for (int j = 0; j < kPackSize; j += 2) {
-      const float2 pair{divided(values[j]), divided(values[j + 1])};
-#if __CUDA_ARCH__ >= 890
-      pairs[j / 2] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
-#else
-      pairs[j / 2] = to_float8(pair.x) | uint32_t{to_float8(pair.y)} << 8;
-#endif
-    }
-    return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
-  }
-
   /// The whole warp must call it.
   __device__ uint4 permuted(const Values& values) const {
-    uint32_t in[4];
-    memcpy(in, &values, sizeof in);
-    const auto lows = [&](int a, int b) { return __byte_perm(in[a], in[b], 0x5410); };
-    const auto highs = [&](int a, int b) { return __byte_perm(in[a], in[b], 0x7632); };
-    if (kStaging == Staging::kForNibbles) {  // One mask takes weights j and j + 4 from a word.
-      uint32_t words[4] = {lows(0, 2), highs(0, 2), lows(1, 3), highs(1, 3)};
-      trade<1, 1>(words);
-      trade<2, 2>(words);
-      return {words[0], words[1], words[2], words[3]};
-    }
-    uint32_t words[4] = {lows(0, 1), lows(2, 3), highs(0, 1), highs(2, 3)};  // Here, j and j + 2.
-    trade<2, 1>(words);
+    uint4 in;
+    memcpy(&in, &values, sizeof in);
+    if (kStaging == Staging::kForNibbles) return transposed_in_quad(paired_for_nibbles(in));
+    // One mask takes weights j and j + 2 from a word of bytes.
+    uint32_t words[4] = {lows(in.x, in.y), lows(in.z, in.w), highs(in.x, in.y), highs(in.z, in.w)};
+    trade_in_quad<2, 1>(words);
     return {words[0], words[1], words[2], words[3]};
   }
 
@@ -243,7 +179,7 @@ class TokenStager {
     const int lane = k % kStepDepth / kPackSize;
     std::byte* record = records_ + int64_t{step} * p_.layout.record_bytes();
     if (kStaging == Staging::kFloat8) {
-      const uint2 float8s = narrowed(values, scale);
+      const uint2 float8s = narrowed(values, quantizes() ? scale : 1);
       if (step < p_.steps) reinterpret_cast<uint2*>(record + swizzled(token_, lane / 2))[lane % 2] = float8s;
     } else {
       const uint4 chunk = permuted(quantizes() ? widened(narrowed(values, scale)) : values);
@@ -321,12 +257,7 @@ void stage_input(const ProductCall& call, const TokenTiles& tiles, const StagedL
                            staged,
                            call.input.data(),
                            call.input.strides[0] * size_of(call.input.dtype),
-                           call.norm.residual.data<T>(),
-                           call.norm.residual.strides[0],
-                           call.norm.weight.data<T>(),
-                           call.norm.weight.immutable,
-                           call.norm.epsilon,
-                           call.norm.adds_one,
+                           NormParams<T>(call.norm),
                            call.scaling.has_value(),
                            call.scaling.value_or(ops::Fp8Scaling{}),
                            scales.data<float>(),

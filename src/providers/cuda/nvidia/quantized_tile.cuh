@@ -73,17 +73,31 @@ struct Spans {
   int steps;  ///< The last may have fewer.
 };
 
+inline int weight_tiles_for(const ProductCall& call) {
+  return static_cast<int>(ceil_div(call.matrix.rows(), kTileRows));
+}
+
 /// Enough to give every SM a tile, even if there is one token. Experts have tiles enough.
 inline Spans spans_for(const ProductCall& call) {
   constexpr int kLeastSpanSteps = 8;
-  const auto tiles = static_cast<int>(ceil_div(call.matrix.rows(), kTileRows));
-  const int wanted = std::min({traits().multiprocessors / tiles, call.steps() / kLeastSpanSteps, kMostSpans});
+  const int wanted =
+      std::min({traits().multiprocessors / weight_tiles_for(call), call.steps() / kLeastSpanSteps, kMostSpans});
   const int steps = ceil_div(call.steps(), call.matrix.values.rank() == 3 ? 1 : std::max(wanted, 1));
   return {ceil_div(call.steps(), steps), steps};
 }
 
-inline int weight_tiles_for(const ProductCall& call) {
-  return static_cast<int>(ceil_div(call.matrix.rows(), kTileRows));
+struct TilePlace {
+  int down;
+  int across;
+};
+
+/// Neighbouring tiles go down a band of tokens before they go across, so that what they share stays in L2.
+__device__ inline TilePlace place_in_bands(int tile, int down, int across) {
+  constexpr int kBandHeight = 8;
+  const int band_start = tile / (kBandHeight * across) * kBandHeight;
+  const int height = min(kBandHeight, down - band_start);
+  const int in_band = tile - band_start * across;
+  return {band_start + in_band % height, in_band / height};
 }
 
 /// The kernels' view of a ProductCall.
@@ -116,16 +130,10 @@ struct Product {
   __host__ __device__ int num_tasks() const { return tiles.count * weight_tiles * blocks_per_tile(); }
   __device__ int tile_columns() const { return gated ? kHalfRows : kTileRows; }
 
-  /// Neighbouring tasks go down a band of tokens before they go across, so that what they share stays in L2.
   __device__ Task task(int index) const {
-    constexpr int kBandHeight = 8;
-    const int tile = index / blocks_per_tile();
-    const int band_start = tile / (kBandHeight * weight_tiles) * kBandHeight;
-    const int height = min(kBandHeight, tiles.count - band_start);
-    const int in_band = tile - band_start * weight_tiles;
-    const int token_tile = band_start + in_band % height;
+    const TilePlace place = place_in_bands(index / blocks_per_tile(), tiles.count, weight_tiles);
     const int first_step = index % blocks_per_tile() * spans.steps;
-    return {tiles[token_tile], token_tile, in_band / height, first_step,
+    return {tiles[place.down], place.down, place.across, first_step,
             splits_k ? min(first_step + spans.steps, steps) : steps};
   }
 
@@ -139,6 +147,17 @@ struct Product {
   __device__ float decoded_scale(uint32_t low, uint32_t high) const {
     if (scale_dtype == DType::kFloat16) return __half2float(__ushort_as_half(static_cast<uint16_t>(low)));
     return __uint_as_float(scale_dtype == DType::kBFloat16 ? low << 16 : high << 16 | low);
+  }
+
+  /// For the epilogue, if it `scales_totals`. `row` is of the matrix.
+  __device__ float scale_of_row(int expert, int row) const {
+    const auto* halves = reinterpret_cast<const uint16_t*>(scales.at(scales.offset(expert, row / block_rows), 0));
+    return decoded_scale(halves[0], halves[scale_dtype == DType::kFloat32 ? 1 : 0]);
+  }
+
+  template <class T>
+  __device__ float bias_of(int row) const {
+    return reinterpret_cast<const T*>(bias)[row];
   }
 
   __device__ const std::byte* record(const Task& task, int step, int record_bytes) const {
@@ -213,10 +232,7 @@ struct Pairs {
       const Pair high = __hsub2(with_nibbles(weights >> (8 * j + 4)), both(kMagic + 8));
       return fma_pairs<T>(word(high), word(both(16)), word(__hsub2(with_nibbles(weights >> 8 * j), zero)));
     } else {
-      // The fields move to their places, and a power of two makes up for the exponent's other bias.
-      const uint32_t bytes = weights << 8 * (1 - j);
-      const uint32_t fields = (bytes & 0x80008000) | (bytes & 0x7F007F00) >> (kIsHalf ? 1 : 4);
-      return word(__hmul2(of(fields), both(kIsHalf ? 0x1p8F : 0x1p120F)));
+      return j == 0 ? widen_finite_float8<T, 0, 2>(weights) : widen_finite_float8<T, 1, 3>(weights);
     }
   }
 };
@@ -234,13 +250,18 @@ class GroupScales {
  public:
   static constexpr int kRound = 4;
 
+  /// `rows` are of the task's tile.
   __device__ GroupScales(const Product& product, const Task& task, const int (&rows)[2], int interval)
-      : p_(product), interval_(interval), k_(task.first_step * kStepDepth + lane_index() % kRound * interval) {
+      : GroupScales(product, task.tile.expert, {product.weight_row(task, rows[0]), product.weight_row(task, rows[1])},
+                    task.first_step, interval) {}
+
+  /// `rows` are of the matrix.
+  __device__ GroupScales(const Product& product, int expert, const int (&rows)[2], int first_step, int interval)
+      : p_(product), interval_(interval), k_(first_step * kStepDepth + lane_index() % kRound * interval) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int block = p_.weight_row(task, rows[i]) / p_.block_rows;
-      scale_rows_[i] = p_.scales.offset(task.tile.expert, block);
-      zero_rows_[i] = p_.zeros.offset(task.tile.expert, block);
+      scale_rows_[i] = p_.scales.offset(expert, rows[i] / p_.block_rows);
+      zero_rows_[i] = p_.zeros.offset(expert, rows[i] / p_.block_rows);
     }
     fetch();
   }
@@ -312,12 +333,15 @@ class GroupScales {
 template <class T, Format kFormat>
 class NarrowFragments {
  public:
-  __device__ NarrowFragments(const std::byte* tile, int warp) {
+  __device__ NarrowFragments(const std::byte* tile, int warp)
+      : NarrowFragments([=](int row, int chunk) { return tile + weight_chunk<kFormat>(16 * warp + row, chunk); }) {}
+
+  /// `chunk_at(row, chunk)` is the address of 16 bytes in shared memory.
+  template <class ChunkAt>
+  __device__ explicit NarrowFragments(const ChunkAt& chunk_at) {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int place = weight_chunk<kFormat>(16 * warp + lane_index() % 16, 2 * i + lane_index() / 16);
-      load_matrices<false>(words_[i], tile + place);
-    }
+    for (int i = 0; i < kLoads; ++i)
+      load_matrices<false>(words_[i], chunk_at(lane_index() % 16, 2 * i + lane_index() / 16));
   }
 
   /// The MMA operand for the 16 elements of K from 16 * `index`.
@@ -416,18 +440,11 @@ class TileWriter {
       rows_[i] = p_.tiles.row_of(task.tile, min((i * kWarpSize + lane_index()) * warps + warp, tokens_ - 1));
       scales_[i] = p_.row_scales.data != nullptr ? p_.row_scales[rows_[i]] : 1;
     }
+    const auto row = [&](int i) { return p_.weight_row(task, i / 2 * kHalfRows + 2 * lane_index() + i % 2); };
 #pragma unroll
-    for (int i = 0; i < 4 && p_.bias != nullptr; ++i) {
-      const int row = p_.weight_row(task, i / 2 * kHalfRows + 2 * lane_index() + i % 2);
-      biases_[i] = reinterpret_cast<const T*>(p_.bias)[row];
-    }
+    for (int i = 0; i < 4 && p_.bias != nullptr; ++i) biases_[i] = p_.bias_of<T>(row(i));
 #pragma unroll
-    for (int i = 0; i < 4 && p_.scales_totals; ++i) {
-      const int block = p_.weight_row(task, i / 2 * kHalfRows + 2 * lane_index() + i % 2) / p_.block_rows;
-      const std::byte* scale = p_.scales.at(p_.scales.offset(task.tile.expert, block), 0);
-      const auto* halves = reinterpret_cast<const uint16_t*>(scale);
-      weight_scales_[i] = p_.decoded_scale(halves[0], halves[p_.scale_dtype == DType::kFloat32 ? 1 : 0]);
-    }
+    for (int i = 0; i < 4 && p_.scales_totals; ++i) weight_scales_[i] = p_.scale_of_row(task.tile.expert, row(i));
   }
 
   /// `totals_at(part, offset)` is the address of two totals in one of the tile's `parts`. The loads for kAtOnce tokens

@@ -1,5 +1,3 @@
-#include <numeric>
-
 #include "providers/cuda/nvidia/cluster.cuh"
 #include "providers/cuda/nvidia/quantized_providers.cuh"
 #include "providers/cuda/nvidia/quantized_wgmma.cuh"
@@ -30,27 +28,15 @@ struct Params {
   Schedule schedule;
 };
 
-/// Starts a bulk TMA copy of contiguous bytes, which count toward `barrier`'s.
-[[maybe_unused]] __device__ void load_bytes(void* shared, const void* source, int bytes, Barrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(shared)),
-               "l"(source), "r"(bytes), "r"(barrier.address())
-               : "memory");
-}
-
 template <class T, Format kFormat, int kTokens>
 class Block {
  public:
   __device__ explicit Block(const Params& params) : map_(params.weights), p_(params.product), s_(params.schedule) {
     if (threadIdx.x == kMultipliers) {
       prefetch_map(map_);
-      for (int stage = 0; stage < s_.stages; ++stage) {
-        header_.filled[stage].init(1);
-        header_.emptied[stage].init(kMultiplierWarps);
-      }
       header_.totals_filled.init(kMultipliers);
       header_.totals_emptied.init(kWriterWarps * kWarpSize);
-      publish_barriers();
+      header_.ring.init(1, Place::kReaders);
     }
     __syncthreads();
   }
@@ -64,14 +50,15 @@ class Block {
       if (done == 0) {
         const int end = min(step + s_.stages, task.end_step);
         Place ahead = at;
-        for (int early = step; early < end; ++early, ahead.advance()) load_weights(task, early, ahead);
+        for (int early = step; early < end; ++early, ahead.advance())
+          load_weights(task, early, ahead, ahead.await_empty());
         await_earlier_kernels();
-        for (; step < end; ++step, at.advance()) load_input(task, step, at);
+        for (; step < end; ++step, at.advance()) load_input(task, step, at, at.await_empty());
       }
       for (; step < task.end_step; ++step, at.advance()) {
-        at.await_empty();
-        load_weights(task, step, at);
-        load_input(task, step, at);
+        Barrier& full = at.await_empty();
+        load_weights(task, step, at, full);
+        load_input(task, step, at, full);
       }
     });
   }
@@ -125,14 +112,14 @@ class Block {
     } while (kTokens == kWideTokens && index < p_.num_tasks());
   }
 
-  __device__ void load_weights(const Task& task, int step, const Place& at) const {
-    at.filled().arrive_expecting(weight_tile_bytes(kFormat) + kRecordBytes);
+  __device__ void load_weights(const Task& task, int step, const Place& at, Barrier& full) const {
+    full.arrive_expecting(weight_tile_bytes(kFormat) + kRecordBytes);
     load_box(at.weights(), map_, {step * row_bytes(kFormat), task.weight_tile * p_.tile_columns(), 0, task.tile.expert},
-             at.filled(), s_.eviction);
+             full, s_.eviction);
   }
 
-  __device__ void load_input(const Task& task, int step, const Place& at) const {
-    load_bytes(at.record(), p_.record(task, step, kRecordBytes), kRecordBytes, at.filled());
+  __device__ void load_input(const Task& task, int step, const Place& at, Barrier& full) const {
+    load_bytes(at.record(), p_.record(task, step, kRecordBytes), kRecordBytes, full);
   }
 
   __device__ void write_with_cluster(const Task& task, int warp) const {
@@ -186,31 +173,11 @@ auto kernel_for(int tile_tokens) {
   return quantized_wgmma_kernel<T, kFormat, kWideTokens>;
 }
 
-/// Whether wide tiles are better off persistent, or with a block for each span, which fills the GPU with fewer tokens.
-bool prefers_persistence(int num_tiles, const Spans& spans) {
-  constexpr int kLostSteps = 8;  // In filling a pipeline, and in an epilogue that overlaps nothing.
-  const int multiprocessors = traits().multiprocessors;
-  const int persistent_steps = ceil_div(num_tiles, multiprocessors) * spans.count * spans.steps + kLostSteps;
-  return persistent_steps < ceil_div(num_tiles * spans.count, multiprocessors) * (spans.steps + kLostSteps);
-}
-
 class WgmmaMultiplier {
  public:
   static constexpr std::string_view kName = "stage_input_kernel+quantized_wgmma_kernel";
 
-  static Refusal refusal(const ProductCall& call) {
-    if (format_of(call.matrix) != Format::kInt4 && !call.has_float8_input()) {
-      return "is for 4-bit weights, and for float8 times float8";
-    }
-    if (Refusal refused = refusal_for_tiles(call)) return refused;
-    if (call.has_float8_input() && call.out.dtype == DType::kFloat16) return "sums float8 too coarsely for float16";
-    const ops::QuantizedMatrix& matrix = call.matrix;
-    const int64_t aligned_rows = std::gcd(matrix.block_rows(), call.out.shape[1]);
-    if (call.has_float8_input() && matrix.groups() > 1 && aligned_rows % kHalfRows != 0) {
-      return text("needs blocks of float8 to be multiples of {} rows", kHalfRows);
-    }
-    return call.has_fine_groups() ? text("needs groups that are multiples of {}", kStepDepth) : Refusal();
-  }
+  static Refusal refusal(const ProductCall& call) { return refusal_for_wgmma(call); }
 
   static int tile_tokens(int tokens) {
     int size = kLeastTileTokens;

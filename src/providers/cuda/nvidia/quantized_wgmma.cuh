@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numeric>
+
 #include "providers/cuda/nvidia/quantized_tile.cuh"
 #include "providers/cuda/nvidia/wgmma.cuh"
 
@@ -9,6 +11,7 @@ namespace tenon::cuda::quantized {
 
 constexpr int kWideTokens = 128;
 constexpr int kMostStages = 12;
+constexpr int kRingStages = 16;  ///< A power of two, which is quick to divide by.
 constexpr int kMultiplierWarps = kMultipliers / kWarpSize;
 
 __host__ __device__ constexpr StagedLayout hopper_layout(Format format, int tile_tokens) {
@@ -16,18 +19,50 @@ __host__ __device__ constexpr StagedLayout hopper_layout(Format format, int tile
   return {is_float8 ? Staging::kFloat8 : Staging::kForNibbles, tile_tokens, /*has_scales=*/is_float8};
 }
 
+inline Refusal refusal_for_wgmma(const ProductCall& call) {
+  if (format_of(call.matrix) != Format::kInt4 && !call.has_float8_input()) {
+    return "is for 4-bit weights, and for float8 times float8";
+  }
+  if (Refusal refused = refusal_for_tiles(call)) return refused;
+  if (call.has_float8_input() && call.out.dtype == DType::kFloat16) return "sums float8 too coarsely for float16";
+  const ops::QuantizedMatrix& matrix = call.matrix;
+  const int64_t aligned_rows = std::gcd(matrix.block_rows(), call.out.shape[1]);
+  if (call.has_float8_input() && matrix.groups() > 1 && aligned_rows % kHalfRows != 0) {
+    return text("needs blocks of float8 to be multiples of {} rows", kHalfRows);
+  }
+  return call.has_fine_groups() ? text("needs groups that are multiples of {}", kStepDepth) : Refusal();
+}
+
+/// Whether wide tiles are better off persistent, or with a block for each span, which fills the GPU with fewer tokens.
+inline bool prefers_persistence(int num_tiles, const Spans& spans) {
+  constexpr int kLostSteps = 8;  // In filling a pipeline, and in an epilogue that overlaps nothing.
+  const int multiprocessors = traits().multiprocessors;
+  const int persistent_steps = ceil_div(num_tiles, multiprocessors) * spans.count * spans.steps + kLostSteps;
+  return persistent_steps < ceil_div(num_tiles * spans.count, multiprocessors) * (spans.steps + kLostSteps);
+}
+
+/// Starts a bulk TMA copy of contiguous bytes, which count toward `barrier`'s.
+__device__ inline void load_bytes(void* shared, const void* source, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(shared)),
+               "l"(source), "r"(bytes), "r"(barrier.address())
+               : "memory");
+}
+
 /// The start of shared memory, which the stages follow.
 struct alignas(kTileAlignment) Header {
-  Barrier filled[kMostStages];
-  Barrier emptied[kMostStages];
+  Ring<kRingStages> ring;
   Barrier totals_filled;
   Barrier totals_emptied;
 };
 
-/// A producer's or a consumer's place in the pipeline.
+/// A producer's or a consumer's place in a pipeline whose number of stages is chosen at run time.
 template <Format kFormat, int kTokens>
 class Cursor {
  public:
+  /// Of a stage. In float8, each thread reads the tokens' scales by itself. All else is read by whole warps.
+  static constexpr int kReaders = kFormat == Format::kFloat8 ? kMultipliers : kMultiplierWarps;
+
   __device__ explicit Cursor(int stages) : stages_(stages) {}
 
   __device__ static std::byte* stage_at(int stage) {
@@ -35,33 +70,32 @@ class Cursor {
     return reinterpret_cast<std::byte*>(&header() + 1) + stage * kStageBytes;
   }
 
-  __device__ std::byte* weights() const { return stage_at(stage_); }
+  __device__ std::byte* weights() const { return stage_at(stage()); }
   __device__ std::byte* record() const { return weights() + weight_tile_bytes(kFormat); }
   __device__ const float* token_scales() const {
     return reinterpret_cast<const float*>(record() + hopper_layout(kFormat, kTokens).values_bytes());
   }
-  __device__ Barrier& filled() const { return header().filled[stage_]; }
 
-  __device__ void await_empty() const { header().emptied[stage_].wait(lap_ - 1); }
-  __device__ void await_full() const { filled().wait(lap_); }
+  /// Returns the barrier on which to fill the stage.
+  __device__ Barrier& await_empty() const { return header().ring.await_empty(turn_); }
+  __device__ void await_full() const { header().ring.await_full(turn_); }
 
-  __device__ void advance() {
-    if (++stage_ == stages_) stage_ = 0, ++lap_;
-  }
+  /// It passes over the ring's stages that do not exist.
+  __device__ void advance() { turn_ += stage() + 1 == stages_ ? kRingStages - stage() : 1; }
 
   /// For a whole warp of consumers.
   __device__ void release() {
     __syncwarp();
-    if (lane_index() == 0) header().emptied[stage_].arrive();
+    kReaders == kMultipliers ? header().ring.release_alone(turn_) : header().ring.release(turn_);
     advance();
   }
 
  private:
   __device__ static Header& header() { return shared_storage<Header>(); }
+  __device__ int stage() const { return static_cast<int>(turn_ % kRingStages); }
 
   int stages_;
-  int stage_ = 0;
-  int lap_ = 0;
+  unsigned turn_ = 0;
 };
 
 /// With wide tiles, the warpgroups take turns on the tensor cores (ping-pong). Otherwise they fall into step, and both
