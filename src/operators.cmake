@@ -11,14 +11,11 @@ set(experts_extras
   experts_sort.cu nvidia/fused_experts_gemv.cu nvidia/fused_experts_mma.cu nvidia/fused_experts_wgmma.cu)
 set(ggml CPU ggml.cpp fused_experts.cpp GPU ggml.cu fused_experts.cu
   EXTRA experts_sort.cu nvidia/ggml_packing.cu nvidia/ggml_mma.cu nvidia/ggml_few_rows.cu nvidia/ggml_tiled.cu)
-set(linear_extras
+set(linear_extras nvidia/coded_panels.cu
   nvidia/linear_mma.cu nvidia/linear_mma_tiled.cu nvidia/linear_wgmma.cu nvidia/linear_wgmma_streaming.cu)
 set(quantized_extras experts_sort.cu nvidia/quantized_float8_tiles.cu nvidia/quantized_gemv.cu
   nvidia/quantized_mma.cu nvidia/quantized_staging.cu nvidia/quantized_wgmma.cu)
 set(quantized_linear CPU quantized_linear.cpp GPU quantized_linear.cu fused_experts.cu EXTRA ${quantized_extras})
-# A file that is left out gets an empty add_<stem> instead, and whichever others it names here.
-set_source_files_properties(providers/cuda/nvidia/linear_wgmma_streaming.cu PROPERTIES
-  TENON_OTHER_ENTRIES add_linear_wgmma_invariant)
 
 tenon_operator(add Add add.h CPU pointwise.cpp GPU elementwise.cu)
 tenon_operator(adjust_logits AdjustLogits adjust_logits.h CPU sample_tokens.cpp GPU sample_tokens.cu)

@@ -19,7 +19,8 @@ class Packing {
   virtual int64_t bytes(const Tensor& matrix) const = 0;
   /// The least that a product reads of it.
   virtual int64_t bytes_read(const Tensor& matrix) const { return matrix.bytes(); }
-  /// Stores `rows`, contiguous on the host, as the rows of `packed` from `first_row` on.
+  /// Stores contiguous `rows` as those of `packed` from `first_row` on. They are on the host, or floats may be on the
+  /// device of `packed`.
   virtual void pack(const Tensor& packed, int64_t first_row, const Tensor& rows, Stream& stream) const = 0;
   /// Fills `rows` from the rows of `packed` from `first_row` on. Both are on the host.
   virtual void unpack(const Tensor& packed, int64_t first_row, const Tensor& rows) const = 0;

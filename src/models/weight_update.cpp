@@ -10,7 +10,6 @@
 #include "models/blocks/vocabulary.h"
 #include "models/quantization/cache_scales.h"
 #include "models/weight_checks.h"
-#include "ops/copy.h"
 
 namespace tenon {
 namespace {
@@ -201,10 +200,37 @@ void WeightUpdate::record_copies(CallSink& sink) const {
   }
 }
 
+// A packing takes whole blocks of rows.
+bool WeightUpdate::Write::is_staged() const {
+  const Tensor& target = *weight->tensor;
+  const int64_t end = first_row + values.shape[0];
+  return target.packing != nullptr && values.device == target.device && target.device != &host_device() &&
+         values.shape == part->held_shape() && first_row % Packing::kRowMultiple == 0 &&
+         (end % Packing::kRowMultiple == 0 || end == target.shape[0]);
+}
+
+std::vector<StagedWrite> WeightUpdate::staged_writes(Buffer& staging) const {
+  constexpr int64_t kPiecesAtOnce = 8;
+  std::vector<StagedWrite> staged;
+  for (const Write& write : writes_) {
+    if (!write.is_staged()) continue;
+    const Tensor& weight = *write.weight->tensor;
+    const int64_t most_rows = kPiecesAtOnce * rows_per_piece(weight);
+    for (int64_t row = 0; row < write.values.shape[0]; row += most_rows) {
+      const Tensor values = write.values.narrow(0, row, std::min(most_rows, write.values.shape[0] - row));
+      const Tensor rows = Tensor::contiguous(*weight.device, nullptr, weight.dtype, values.shape);
+      if (staging.bytes() < rows.bytes()) staging = weight.device->allocate(rows.bytes());
+      staged.push_back({{rows, values}, &weight, write.first_row + row});
+    }
+  }
+  for (StagedWrite& write : staged) write.copy.self.base = staging.data();
+  return staged;
+}
+
 void WeightUpdate::write_through_host(Stream& stream) const {
   Buffer staging;
   for (const Write& write : writes_) {
-    if (write.is_direct()) continue;
+    if (write.is_direct() || write.is_staged()) continue;
     const Tensor& weight = *write.weight->tensor;
     if (staging.bytes() < piece_bytes(weight)) staging = weight.device->allocate_staging(piece_bytes(weight));
     Buffer copy;

@@ -5,6 +5,7 @@
 #include "models/unused_modules.h"
 #include "models/weights.h"
 #include "ops/call.h"
+#include "ops/copy.h"
 
 namespace tenon {
 
@@ -17,6 +18,13 @@ struct NamedTensor {
 /// Whether a part holds the checkpoint's floats as they are, and so can be given new ones.
 bool is_updatable(const Weight& weight, const Weight::Part& part);
 
+/// Rows for a packed weight that stay on its device. Once `copy` has run, its output is to be packed.
+struct StagedWrite {
+  ops::Copy copy;
+  const Tensor* weight;
+  int64_t first_row;
+};
+
 /// A list of new values that has been checked against a table of weights. Both must outlive it.
 class WeightUpdate {
  public:
@@ -26,9 +34,11 @@ class WeightUpdate {
   /// The parts of the table that it replaces.
   std::vector<const Weight::Part*> parts() const;
 
-  // Each part is written by one of these two, at the addresses that it has.
+  // Each part is written by one of these three, at the addresses that it has.
   /// The copies into row-major weights from tensors on their own device.
   void record_copies(CallSink& sink) const;
+  /// Those into packed weights on a GPU. All go by way of `staging`, which it allocates.
+  std::vector<StagedWrite> staged_writes(Buffer& staging) const;
   /// Converts and packs the others on the host, and waits for the stream.
   void write_through_host(Stream& stream) const;
 
@@ -40,6 +50,7 @@ class WeightUpdate {
     Tensor values;  ///< This rank's share, without its padding.
 
     bool is_direct() const { return weight->tensor->packing == nullptr && values.device == weight->tensor->device; }
+    bool is_staged() const;
   };
 
   std::vector<Write> writes_;

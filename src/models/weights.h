@@ -63,7 +63,7 @@ int64_t bytes_of(const WeightTable& table);
 /// A weight is written through staging memory, in pieces of this many rows and bytes.
 int64_t rows_per_piece(const Tensor& weight);
 int64_t piece_bytes(const Tensor& weight);
-/// Packs or copies one such piece, which is contiguous on the host, and waits for the stream.
+/// Packs or copies one such piece, which is contiguous on the host or as `pack` allows, and waits for the stream.
 void store_rows(const Tensor& weight, int64_t first_row, const Tensor& rows, Stream& stream);
 
 /// Places the table's tensors in one new buffer of zeros on their device.

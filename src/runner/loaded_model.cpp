@@ -106,8 +106,19 @@ void LoadedModel::update_weights(std::span<const NamedTensor> tensors) {
   Recorder recorder(*backend_->device, selector);
   update.record_copies(recorder);
   Plan copies(recorder, stream, Plan::Replay::kDirect);
+  Buffer staging;
+  std::vector<std::pair<StagedWrite, Plan>> staged;
+  for (const StagedWrite& write : update.staged_writes(staging)) {
+    Recorder copy(*backend_->device, selector);
+    copy.call(write.copy);
+    staged.emplace_back(write, Plan(copy, stream, Plan::Replay::kDirect));
+  }
   Arena arena(*backend_->device, stream);
   copies.run(arena);
+  for (auto& [write, copy] : staged) {
+    copy.run(arena);
+    store_rows(*write.weight, write.first_row, write.copy.self, stream);
+  }
   update.write_through_host(stream);
   // A step's kernels may read weights before the kernels ahead of them have ended.
   stream.synchronize();

@@ -39,6 +39,24 @@ TEST_P(WeightUpdates, GiveTheBitsOfAFreshLoadThroughTheSamePlan) {
   }
 }
 
+TEST_P(WeightUpdates, ReplaceWholeBlocksOfPackedRowsFromTheDevice) {
+  constexpr int64_t kIntermediateSize = 512;
+  const SeededCheckpoint before("llama", 1, kIntermediateSize);
+  const SeededCheckpoint after("llama", 2, kIntermediateSize);
+  ModelRig rig(rig_options(before, GetParam(), "bfloat16"));
+  std::vector<NamedTensor> list = after.weights.list();
+  for (NamedTensor& each : list) each.values = transposed_on_device(rig, DType::kFloat32, each.values);
+  rig.model.sleep(2);
+  rig.model.wake_up();
+  rig.model.update_weights(list);
+  const PromptLogits expected = ModelRig(rig_options(after, GetParam(), "bfloat16")).run();
+  EXPECT_EQ(rig.run(), expected);
+  rig.model.sleep(1);
+  rig.model.wake_up();
+  rig.drop_plans();
+  EXPECT_EQ(rig.run(), expected);
+}
+
 TEST_P(WeightUpdates, LeaveTheOtherPartsOfAMatrixAlone) {
   SeededCheckpoint checkpoint("llama", 1);
   const SeededCheckpoint other("llama", 2);

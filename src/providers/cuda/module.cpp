@@ -20,7 +20,6 @@ void add_ggml_packing(Registry& registry);
 void add_linear_mma(Registry& registry);
 void add_linear_mma_tiled(Registry& registry);
 void add_linear_wgmma(Registry& registry);
-void add_linear_wgmma_invariant(Registry& registry);
 void add_linear_wgmma_streaming(Registry& registry);
 void add_quantized_float8_tiles(Registry& registry);
 void add_quantized_gemv(Registry& registry);
@@ -42,8 +41,8 @@ void tenon_register(tenon::Registry& registry) {
       add_attention_wgmma(registry);
       add_conv_delta_rule_norm_cluster(registry);
       add_fused_experts_wgmma(registry);
-      add_linear_wgmma_streaming(registry);
       add_linear_wgmma(registry);
+      add_linear_wgmma_streaming(registry);
       add_quantized_float8_tiles(registry);
       add_quantized_wgmma(registry);
     }
@@ -51,7 +50,6 @@ void tenon_register(tenon::Registry& registry) {
     add_blas_lt(registry);
     if (!traits().has_wgmma) add_linear_mma_tiled(registry);
     add_linear_mma(registry);
-    if (traits().has_wgmma) add_linear_wgmma_invariant(registry);
     add_attention_mma_decode(registry);
     add_attention_mma(registry);
     add_fused_experts_gemv(registry);

@@ -7,7 +7,7 @@ namespace {
 
 template <class P, class T = typename P::Element>
 __global__ void rms_norm_kernel(Rows<T> out, Rows<T> input, Rows<T> residual, const T* weight, int size, float epsilon,
-                                bool adds_one) {
+                                bool adds_one, bool /*immutable_weight*/) {
   await_earlier_kernels();
   T* sum = residual.data != nullptr ? residual[blockIdx.x] : nullptr;
   normalize_row<P>(out[blockIdx.x], sum, input[blockIdx.x], sum, weight, size, epsilon, adds_one);
@@ -17,7 +17,7 @@ __global__ void rms_norm_kernel(Rows<T> out, Rows<T> input, Rows<T> residual, co
 template <class P, int kPacks, class T = typename P::Element>
 __global__ void __launch_bounds__(kNormThreads)
     rms_norm_kernel(Rows<T> out, Rows<T> input, Rows<T> residual, const T* weight, int size, float epsilon,
-                    bool adds_one) {
+                    bool adds_one, bool immutable_weight) {
   T* results = out[blockIdx.x];
   const T* inputs = input[blockIdx.x];
   T* sums = residual.data != nullptr ? residual[blockIdx.x] : nullptr;
@@ -31,11 +31,13 @@ __global__ void __launch_bounds__(kNormThreads)
   Held<P> rows[kPacks];
   Held<P> addends[kPacks];
   Held<P> weights[kPacks];
+  // A model's weight comes from memory, and the rows from the L2 cache, so it should not wait with them.
+  if (immutable_weight) for_each_pack([&](int n, int i) { weights[n].load(weight + i); });
   await_earlier_kernels();
   for_each_pack([&](int n, int i) {
     rows[n].load(inputs + i);
     if (sums != nullptr) addends[n].load(sums + i);
-    if (weight != nullptr) weights[n].load(weight + i);
+    if (weight != nullptr && !immutable_weight) weights[n].load(weight + i);
   });
   float squares = 0;
   for_each_pack([&](int n, int i) {
@@ -76,7 +78,7 @@ void normalize(const ops::RmsNorm& args, const Tensor& residual, bool adds_one, 
     const int threads = std::clamp(round_up(size / P::kSize, kWarpSize), kWarpSize, kNormThreads);
     launch_kernel(kernel_for<P>(size), {static_cast<unsigned>(args.input.num_rows()), threads}, launch,
                   Rows<T>(args.out), Rows<T>(args.input), Rows<T>(residual), args.weight.data<T>(), size,
-                  static_cast<float>(args.epsilon), adds_one);
+                  static_cast<float>(args.epsilon), adds_one, args.weight && args.weight.immutable);
   });
 }
 

@@ -95,13 +95,16 @@ class Step {
   Step(const Model& model, int64_t tokens, bool deterministic = false)
       : m_(model), tokens_(tokens), selector_(registry(), {.strict = true, .deterministic = deterministic}) {}
 
-  /// The layer's products, and the LM head.
   void products() {
+    layer_products();
+    project(m_.hidden, m_.vocabulary);
+  }
+
+  void layer_products() {
     norm_and_project((m_.heads + 2 * m_.kv_heads) * m_.head_dim, /*gated=*/false);
     project(m_.heads * m_.head_dim, m_.hidden);
     norm_and_project(m_.experts > 0 ? m_.experts : m_.inner, /*gated=*/m_.experts == 0);
     if (m_.experts == 0) project(m_.inner, m_.hidden);
-    project(m_.hidden, m_.vocabulary);
   }
 
   void decode(int64_t keys, DType cached = kBFloat16) {
@@ -293,14 +296,23 @@ constexpr auto kAttendingModels = {kQwen3, kLlama, kQwen3Moe, kSmolLm2, kQwen35,
 
 TEST(Card, GivesProductsTheirKernels) {
   const std::string few_rows = "linear_mma_kernel|add_norm_linear_kernel";
+  const std::string streaming = "linear_streaming_kernel";
+  const std::string either = streaming + "|linear_wgmma_kernel";
+  const std::string tiled = "linear_mma_tiled_kernel";
   expect_pins({kQwen3, kLlama, kQwen3Moe, kSmolLm2, kQwen35, kGemma3}, &Step::products,
-              {{{1, 2}, false, few_rows, few_rows},
-               {{4, 16}, false, "linear_streaming_kernel", "linear_mma_kernel"},
-               {{32, 128}, false, "linear_streaming_kernel", "cublaslt"},
-               {{256}, false, "linear_streaming_kernel|cublaslt", "cublaslt"},
-               {{4096}, false, "linear_wgmma_kernel|cublaslt", "cublaslt"},
-               {{1, 2, 32}, true, "linear_streaming_kernel", few_rows},
-               {{64, 256, 4096}, true, "linear_streaming_kernel", "linear_mma_tiled_kernel"}});
+              {{{1, 2}, false, few_rows + "|" + streaming, few_rows},
+               {{1, 2}, true, few_rows + "|" + streaming, few_rows},
+               {{4, 16}, false, streaming, "linear_mma_kernel"},
+               {{4, 16}, true, streaming, "linear_mma_kernel"},
+               {{32, 64}, false, streaming, "cublaslt"},
+               {{32, 64}, true, streaming, tiled},
+               {{128, 256}, false, either, "cublaslt"},
+               {{128, 256}, true, either, tiled},
+               {{512, 4096}, false, "linear_wgmma_kernel", "cublaslt"},
+               {{512, 4096}, true, "linear_wgmma_kernel", tiled}});
+  // Large weights are coded, and small ones are left to the kernels with the least latency.
+  expect_pins({kLlama, kQwen35, kGemma3}, &Step::products, {{{1, 2}, false, streaming, few_rows}});
+  expect_pins({kQwen3, kQwen3Moe, kSmolLm2}, &Step::layer_products, {{{1, 2}, false, few_rows, few_rows}});
 }
 
 TEST(Card, GivesPrefillAttentionItsKernels) {

@@ -1,40 +1,45 @@
 #include "providers/cuda/nvidia/linear_mma.cuh"
+#include "providers/cuda/nvidia/linear_spans.h"
 
-// Batch-invariant GEMM for many rows, which replaces cuBLASLt under `deterministic` on cards without wgmma. It gives
-// the same bits as linear_mma_kernel, because it visits K in that kernel's order: all slices of chain 0, then of chain
-// 1, and so on (linear_mma.cuh). A block computes a square tile of the output, with a multistage cp.async pipeline
+// Batch-invariant GEMM for many rows, which replaces cuBLASLt under `deterministic` on cards without wgmma. A block
+// computes a square tile of the output, one span after another (linear_spans.h), with a multistage cp.async pipeline
 // through shared memory.
 namespace tenon::cuda {
 namespace {
 
-constexpr int kMostSkinnyRows = 32;
+constexpr int kMostSkinnyRows = 16;
 // With fewer rows, much of a large square would be empty.
 constexpr int kLeastLargeRows = 512;
 
-template <int kSideOfSquare, int kWarpsAcross, int kTurnsInStage, int kStagesInRing>
+constexpr int kRowChunks = kSpanStepDepth * 2 / kWideBytes;
+
+template <int kSideOfSquare, int kWarpsAcross, int kStagesInRing>
 struct Tiling {
   static constexpr int kSide = kSideOfSquare;
-  static constexpr int kTurns = kTurnsInStage;
   static constexpr int kStages = kStagesInRing;
   static constexpr int kThreads = 2 * kWarpsAcross * kWarpSize;
   static constexpr int kWarpRows = kSide / 2;
   static constexpr int kWarpColumns = kSide / kWarpsAcross;
-  /// One 32-wide slice of K: the tile's activations, then its weights. Eight lanes read 128 contiguous bytes, so there
-  /// are no bank conflicts.
-  using Turn = uint4[2][kSide][kLanesInRow];
-  static constexpr size_t kSharedBytes = sizeof(Turn) * kTurns * kStages;
+
+  /// One step of K: the tile's activations, then its weights. The swizzle avoids bank conflicts.
+  struct Stage {
+    __device__ uint4* at(int operand, int row, int chunk) { return &chunks[operand][row][chunk ^ row % kRowChunks]; }
+
+    uint4 chunks[2][kSide][kRowChunks];
+  };
+  static constexpr size_t kSharedBytes = sizeof(Stage) * kStages;
 };
 
-// A warp holds two sets of accumulators, the current chain's and the total, which limits its tile to 64 x 32.
-using Large = Tiling<128, 4, 2, 3>;
-using Medium = Tiling<64, 2, 2, 4>;
-using Small = Tiling<32, 2, 4, 4>;
+// A warp holds two sets of accumulators, the current span's and the total, which limits its tile to 64 x 32.
+using Large = Tiling<128, 4, 3>;
+using Medium = Tiling<64, 2, 4>;
+using Small = Tiling<32, 2, 8>;
 
-/// Copies a tile's slices of K to shared memory, in the order of summation. Zeros pad the last stage of a chain.
+/// Copies a tile's steps of K to shared memory, one after another. Zeros follow the last.
 template <class T, class Tiles>
-class TurnLoader {
+class StepLoader {
  public:
-  __device__ TurnLoader(const ProductParams<T>& p, int first_row, int first_column)
+  __device__ StepLoader(const ProductParams<T>& p, int first_row, int first_column)
       : depth_(p.depth), rows_(p.rows - first_row) {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
@@ -44,69 +49,70 @@ class TurnLoader {
     }
   }
 
-  __device__ void load_stage(typename Tiles::Turn* turns) {
+  __device__ void load_next(typename Tiles::Stage& stage) {
+    const bool exists = k_ < depth_;
 #pragma unroll
-    for (int turn = 0; turn < Tiles::kTurns; ++turn) {
-      const int k = step_start_ + turn * kStepDepth + chain_ * kTurnDepth + lane_in_row() * kLaneDepth;
-      const bool exists = chain_ < kChains && k < depth_;
-#pragma unroll
-      for (int i = 0; i < 2 * kPasses; ++i) {
-        // Missing rows are zero-filled. If they repeated the last row, all blocks would contend for one line of L2.
-        const bool is_read = exists && (i % 2 == 1 || row(i / 2) < rows_);
-        copy_async(&turns[turn][i % 2][row(i / 2)][lane_in_row()], sources_[i % 2][i / 2] + (exists ? k : 0), is_read);
-      }
+    for (int i = 0; i < 2 * kPasses; ++i) {
+      // Missing rows are zero-filled. If they repeated the last row, all blocks would contend for one line of L2.
+      const bool is_read = exists && (i % 2 == 1 || row(i / 2) < rows_);
+      copy_async(stage.at(i % 2, row(i / 2), chunk()), sources_[i % 2][i / 2] + (exists ? k_ : 0), is_read);
     }
-    step_start_ += Tiles::kTurns * kStepDepth;
-    if (step_start_ >= depth_) step_start_ = 0, ++chain_;
+    k_ += kSpanStepDepth;
     commit_copies();
   }
 
  private:
-  static constexpr int kRowsInPass = Tiles::kThreads / kLanesInRow;
+  static constexpr int kRowsInPass = Tiles::kThreads / kRowChunks;
   static constexpr int kPasses = Tiles::kSide / kRowsInPass;
 
-  __device__ static int row(int pass) { return pass * kRowsInPass + static_cast<int>(threadIdx.x) / kLanesInRow; }
-  __device__ static int lane_in_row() { return static_cast<int>(threadIdx.x) % kLanesInRow; }
+  __device__ static int row(int pass) { return pass * kRowsInPass + static_cast<int>(threadIdx.x) / kRowChunks; }
+  __device__ static int chunk() { return static_cast<int>(threadIdx.x) % kRowChunks; }
 
   const T* sources_[2][kPasses];
   int depth_;
   int rows_;
-  int chain_ = 0;
-  int step_start_ = 0;
+  int k_ = chunk() * WidePack<T>::kSize;
 };
 
 /// One warp's accumulators.
 template <class T, class Tiles>
 class WarpSums {
  public:
-  __device__ WarpSums(const ProductParams<T>& p, int first_row, int first_column)
-      : first_row_(first_row), first_column_(first_column) {
-    for_each_sum([&](int m, int n, int i) {
-      total_[m][n][i] = p.bias != nullptr ? static_cast<float>(p.bias[min(column_of(n, i), p.columns - 1)]) : 0;
-    });
-  }
+  __device__ WarpSums(int first_row, int first_column) : first_row_(first_row), first_column_(first_column) {}
 
-  __device__ void multiply(const typename Tiles::Turn& turn) {
-    uint4 weights[kColumnTiles];
+  __device__ void multiply(typename Tiles::Stage& stage) {
+    const int lane = lane_index();
 #pragma unroll
-    for (int n = 0; n < kColumnTiles; ++n) weights[n] = turn[1][warp_column() + 8 * n + group()][quad_lane()];
+    for (int chunk = 0; chunk < kRowChunks; chunk += 2) {
+      uint32_t weights[kColumnTiles / 2][4];
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      const uint4 upper = turn[0][warp_row() + 16 * m + group()][quad_lane()];
-      const uint4 lower = turn[0][warp_row() + 16 * m + 8 + group()][quad_lane()];
+      for (int n = 0; n < kColumnTiles / 2; ++n) {
+        load_matrices<false>(weights[n],
+                             stage.at(1, warp_column() + 16 * n + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+      }
 #pragma unroll
-      for (int n = 0; n < kColumnTiles; ++n) multiply_turn<T>(chain_[m][n], upper, lower, weights[n]);
+      for (int m = 0; m < kRowTiles; ++m) {
+        uint32_t inputs[4];
+        load_matrices<false>(inputs, stage.at(0, warp_row() + 16 * m + lane % 16, chunk + lane / 16));
+#pragma unroll
+        for (int n = 0; n < kColumnTiles; ++n) {
+          mma<T>(span_[m][n], inputs, weights[n / 2][n % 2 * 2], weights[n / 2][n % 2 * 2 + 1]);
+        }
+      }
     }
   }
 
-  __device__ void end_chain() {
+  __device__ void end_span() {
     for_each_sum([&](int m, int n, int i) {
-      total_[m][n][i] += chain_[m][n][i];
-      chain_[m][n][i] = 0;
+      total_[m][n][i] += span_[m][n][i];
+      span_[m][n][i] = 0;
     });
   }
 
-  __device__ void store(const ProductParams<T>& p) const {
+  __device__ void store(const ProductParams<T>& p) {
+    for_each_sum([&](int m, int n, int i) {
+      if (p.bias != nullptr) total_[m][n][i] += static_cast<float>(p.bias[min(column_of(n, i), p.columns - 1)]);
+    });
     for_each_sum([&](int m, int n, int i) {
       const int row = first_row_ + warp_row() + 16 * m + i / 2 * 8 + group();
       if (i % 2 == 1 || row >= p.rows || column_of(n, i) >= p.columns) return;
@@ -143,47 +149,33 @@ class WarpSums {
 
   int first_row_;
   int first_column_;
-  float chain_[kRowTiles][kColumnTiles][4] = {};
-  float total_[kRowTiles][kColumnTiles][4];
+  float span_[kRowTiles][kColumnTiles][4] = {};
+  float total_[kRowTiles][kColumnTiles][4] = {};
 };
 
-/// A chain reads 64 bytes of every 512 in a row of weights, which DRAM serves badly. So the blocks that share these
-/// columns first prefetch them into L2 in order. Under PDL this overlaps the previous kernel.
 template <class T, class Tiles>
-__device__ void prefetch_weights(const ProductParams<T>& p, int first_column) {
-  constexpr int kLineDepth = 128 / sizeof(T);
-  const int columns = min(Tiles::kSide, p.columns - first_column);
-  const int warps = static_cast<int>(gridDim.x) * Tiles::kThreads / kWarpSize;
-  for (auto column = static_cast<int>(thread_in_grid() / kWarpSize); column < columns; column += warps) {
-    for (int k = lane_index() * kLineDepth; k < p.depth; k += kWarpSize * kLineDepth) {
-      prefetch_to_l2(p.weight[first_column + column] + k);
-    }
-  }
-}
-
-template <class T, class Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads) linear_mma_tiled_kernel(const __grid_constant__ ProductParams<T> p) {
-  extern __shared__ uint4 ring_memory[];
-  auto* ring = reinterpret_cast<typename Tiles::Turn*>(ring_memory);
-  const auto slot_of = [&](int stage) { return ring + stage % Tiles::kStages * Tiles::kTurns; };
+__global__ void __launch_bounds__(Tiles::kThreads)
+    linear_mma_tiled_kernel(const __grid_constant__ ProductParams<T> p, const Spans spans) {
+  extern __shared__ __align__(kLineBytes) uint4 ring_memory[];
+  const auto stage_of = [&](int step) -> auto& {
+    return reinterpret_cast<typename Tiles::Stage*>(ring_memory)[step % Tiles::kStages];
+  };
   // Neighbouring blocks share their weights.
   const int first_row = static_cast<int>(blockIdx.x) * Tiles::kSide;
   const int first_column = static_cast<int>(blockIdx.y) * Tiles::kSide;
-  if (p.immutable_weight) prefetch_weights<T, Tiles>(p, first_column);
   await_earlier_kernels();
 
-  TurnLoader<T, Tiles> loader(p, first_row, first_column);
-  for (int stage = 0; stage < Tiles::kStages - 1; ++stage) loader.load_stage(slot_of(stage));
-  WarpSums<T, Tiles> sums(p, first_row, first_column);
-  for (int chain = 0, stage = 0; chain < kChains; ++chain) {
-    for (int k = 0; k < p.depth; k += Tiles::kTurns * kStepDepth, ++stage) {
+  StepLoader<T, Tiles> loader(p, first_row, first_column);
+  for (int step = 0; step < Tiles::kStages - 1; ++step) loader.load_next(stage_of(step));
+  WarpSums<T, Tiles> sums(first_row, first_column);
+  for (int step = 0; step < spans.total_steps;) {
+    for (const int end = min(step + spans.steps, spans.total_steps); step < end; ++step) {
       await_copy_groups<Tiles::kStages - 2>();
       __syncthreads();  // This stage has arrived, and every warp is done with the one before it.
-      loader.load_stage(slot_of(stage + Tiles::kStages - 1));
-#pragma unroll
-      for (int turn = 0; turn < Tiles::kTurns; ++turn) sums.multiply(slot_of(stage)[turn]);
+      loader.load_next(stage_of(step + Tiles::kStages - 1));
+      sums.multiply(stage_of(step));
     }
-    sums.end_chain();
+    sums.end_span();
   }
   await_copies();
   sums.store(p);
@@ -211,8 +203,9 @@ struct TiledLinear : Kernel<ops::Linear> {
   }
 
   static void run(const Op& args, const Launch& launch) {
-    visit_kernel(
-        args, [&](auto kernel, const Grid& grid, const auto& params) { launch_kernel(kernel, grid, launch, params); });
+    visit_kernel(args, [&](auto kernel, const Grid& grid, const auto& params) {
+      launch_kernel(kernel, grid, launch, params, spans_for(args.weight));
+    });
   }
 
   /// Takes the largest tile that still gives two thirds of the SMs a block.

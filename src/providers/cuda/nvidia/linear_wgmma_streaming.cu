@@ -1,401 +1,276 @@
-#include "ops/fused/add_norm_linear.h"
-#include "providers/cuda/norm.cuh"
-#include "providers/cuda/nvidia/cluster.cuh"
-#include "providers/cuda/nvidia/linear_mma.cuh"
-#include "providers/cuda/nvidia/wgmma.cuh"
+#include "providers/cuda/nvidia/linear_pipeline.cuh"
+#include "providers/cuda/tickets.h"
 
-// GEMM for a decode batch on Hopper, which is bound by reading the weights. The operands are swapped (swap-AB): weights
-// are wgmma's M dimension, which is fixed at 64, and the batch's rows are N, which can be as small as 16. A block
-// streams 128 rows of weights through a TMA pipeline, with one producer thread and two consumer warpgroups. Under PDL
-// it fills the pipeline with weights before the previous kernel ends. Two blocks fit an SM, so that one kernel's loads
-// overlap the other's tail.
+// GEMM for a decode batch on Hopper, which is bound by reading the weights. A block streams one span of one tile, and
+// under PDL it fills its ring with weights before the previous kernel ends. With few tokens, several blocks fit an SM,
+// so that one kernel's loads overlap the other's tail.
 //
-// Split-K gives every SM work: K is cut into "spans", one for each block of a cluster, and the partial sums are reduced
-// through distributed shared memory. They are added to the bias in order, so the kernel is batch-invariant if the
-// splits depend only on the weights' shape.
+// The blocks of a tile's spans form a cluster (split-K), and add up their sums through distributed shared memory.
+// But large clusters of blocks that each need a whole SM are not all resident, so those go through global memory.
 namespace tenon::cuda {
 namespace {
 
-constexpr int kTileRows = 128;  // Of the weights. If gated, 8 gate rows alternate with their 8 up rows.
-constexpr int kStageDepth = 64;
-constexpr int kTileBytes = kTileRows * kSwizzleBytes;
-constexpr int kMultipliers = 2 * kWarpgroupSize;
-constexpr int kThreads = kMultipliers + kWarpSize;
-constexpr int kMostStages = 6;
-constexpr int kLeastBlockRows = 16;
-constexpr int kMostBlockRows = 128;
-constexpr int kMostLoneBlocks = 3;  // In a cluster of one block per SM. Larger ones are not all resident.
-// Split-K's partial sums in shared memory. A slot is one thread's accumulator fragment: two batch rows by output
-// columns n and n + 8. The padding avoids bank conflicts.
-constexpr int kSlots = kTileRows / 2;
-using Slots = float4[kSlots + 2];
+using namespace linear_pipeline;
 
-/// The tiling, split-K and pipeline depth of one GEMM.
-struct Schedule {
-  int steps;  ///< Of kStageDepth, in the whole depth.
-  int spans;
-  int span_steps;
-  int block_rows;
-  int stages;
-  int prefetched_steps;  ///< Those past the ring go to the L2 cache.
-  Eviction eviction = Eviction::kNormal;
+constexpr int kWidths[] = {16, 32, 64, 128, 192, 256};  // The tokens of a block.
+constexpr int kPrefetchedBytes = 8 << 20;               // More would crowd the L2 cache.
+constexpr int kMostLoneBlocks = 3;                      // In a cluster of blocks that each need a whole SM.
+
+constexpr int most_blocks_per_sm(int tokens) { return tokens <= 16 ? 3 : (tokens <= 64 ? 2 : 1); }
+/// The consumers of the widest blocks need the registers of a whole producer warpgroup.
+constexpr bool moves_registers(int tokens) { return tokens > 128; }
+constexpr int threads_for(int tokens) { return kConsumers + (moves_registers(tokens) ? kWarpgroupSize : kWarpSize); }
+
+/// One token's sums of one span, which overwrite the ring. The padding avoids bank conflicts.
+struct TokenSums {
+  float of_panel[2][kPanelRows];
+  float padding[4];
 };
 
 template <class T>
-struct Params {
-  TensorMap weights;
-  TensorMap input;
-  ProductParams<T> product;
-  Schedule schedule;
+struct StreamingParams : Params<T> {
+  using Params<T>::Params;
+
+  TokenSums* exchange = nullptr;  ///< Room for each block's sums, if the blocks form no clusters.
+  unsigned* arrivals = nullptr;   ///< A counter for each tile.
 };
 
-/// The start of shared memory. The pipeline's stages follow, each a tile of weights and then one of activations.
-struct alignas(kTileAlignment) Header {
-  Barrier filled[kMostStages];
-  Barrier emptied[kMostStages];
-};
-
-__host__ __device__ constexpr int stage_bytes(int block_rows) { return kTileBytes + block_rows * kSwizzleBytes; }
-
-[[maybe_unused]] __device__ void add(float4& totals, const float4& terms) {
-  totals = {totals.x + terms.x, totals.y + terms.y, totals.z + terms.z, totals.w + terms.w};
+/// Writes this block's sums to global memory, and waits until the blocks of all the `spans` have done so. They
+/// are all resident. `arrivals` counts to twice their number and wraps, so that it needs no reset.
+[[maybe_unused]] __device__ void exchange(TokenSums* target, const TokenSums* sums, int tokens, int spans,
+                                          unsigned* arrivals) {
+  sync_threads(1, kConsumers);
+#pragma unroll 4
+  for (auto token = static_cast<int>(threadIdx.x) / kWarpSize; token < tokens; token += kConsumerWarps) {
+    reinterpret_cast<float4*>(&target[token])[lane_index()] =
+        reinterpret_cast<const float4*>(&sums[token])[lane_index()];
+  }
+  sync_threads(1, kConsumers);
+  if (threadIdx.x == 0) {
+    const auto count = static_cast<unsigned>(spans);
+    __threadfence();
+    const bool began_low = atomicInc(arrivals, 2 * count - 1) < count;
+    while ((*static_cast<volatile unsigned*>(arrivals) < count) == began_low) {
+    }
+    __threadfence();
+  }
+  sync_threads(1, kConsumers);
 }
 
-/// Where one slot of the block's tile goes.
+/// Adds up the spans, and writes the results. A thread takes four rows of both panels, for one token at a time.
 template <class T>
-class SlotColumns {
+class Reduction {
  public:
-  __device__ SlotColumns(const ProductParams<T>& params, unsigned slot)
-      : p_(params),
-        column_(static_cast<int>(p_.gated ? blockIdx.y * kSlots + slot
-                                          : blockIdx.y * kTileRows + slot / 8 * 16 + slot % 8)) {
-    if (p_.bias == nullptr || column_ >= p_.columns) return;
-    first_bias_ = p_.bias[column_];
-    second_bias_ = p_.bias[p_.gated ? column_ + p_.columns : min(column_ + 8, p_.columns - 1)];
+  __device__ Reduction(const Params<T>& params, int tile) : p_(params), column_(p_.first_column(tile) + row()) {
+#pragma unroll
+    for (int i = 0; i < 2 * kWidth; ++i)
+      biases_[i / kWidth][i % kWidth] = p_.bias_of(tile, i / kWidth, row() + i % kWidth);
   }
 
-  __device__ float4 biases() const { return {first_bias_, first_bias_, second_bias_, second_bias_}; }
-
-  __device__ void write(float4 totals, int row) const {
-    if (p_.gated) {
-      totals.x = gated<T>(p_.activation, round_to<T>(totals.x), round_to<T>(totals.z));
-      totals.y = gated<T>(p_.activation, round_to<T>(totals.y), round_to<T>(totals.w));
+  /// The tokens are dealt out to the spans' blocks. `sums_of(span)` gives those of all the tokens.
+  template <class Find>
+  __device__ void run(const Find& sums_of, int span, int first_token, int tokens) const {
+    const int stride = kConsumers / kThreadsOfToken * p_.spans.count;
+    for (int token = static_cast<int>(threadIdx.x) / kThreadsOfToken * p_.spans.count + span; token < tokens;
+         token += stride) {
+      float totals[2][kWidth] = {};
+      for (int first = 0; first < p_.spans.count; first += kSpansAtOnce) add_spans(totals, sums_of, token, first);
+#pragma unroll
+      for (int i = 0; i < 2 * kWidth; ++i) {
+        totals[i / kWidth][i % kWidth] = round_to<T>(totals[i / kWidth][i % kWidth] + biases_[i / kWidth][i % kWidth]);
+      }
+      if (p_.gated) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) totals[0][i] = gated<T>(p_.activation, totals[0][i], totals[1][i]);
+      }
+      write(totals[0], first_token + token, column_);
+      if (!p_.gated) write(totals[1], first_token + token, column_ + kPanelRows);
     }
-    const bool has_first = column_ < p_.columns;
-    const bool has_second = !p_.gated && column_ + 8 < p_.columns;
-    T* upper = p_.out[row] + column_;
-    T* lower = upper + p_.out.stride;
-    if (row < p_.rows && has_first) upper[0] = static_cast<T>(totals.x);
-    if (row < p_.rows && has_second) upper[8] = static_cast<T>(totals.z);
-    if (row + 1 < p_.rows && has_first) lower[0] = static_cast<T>(totals.y);
-    if (row + 1 < p_.rows && has_second) lower[8] = static_cast<T>(totals.w);
   }
 
  private:
-  const ProductParams<T>& p_;
-  int column_;
-  float first_bias_ = 0;
-  float second_bias_ = 0;
-};
+  static constexpr int kWidth = 4;
+  static constexpr int kThreadsOfToken = kPanelRows / kWidth;
+  static constexpr int kSpansAtOnce = 4;  ///< Whose remote loads are in flight together.
+  using Part = Pack<float, kWidth>;
+  using Results = Pack<T, kWidth>;
 
-template <class T, int kRows>
-class Block {
- public:
-  __device__ explicit Block(const Params<T>& params) : p_(params), s_(params.schedule) {
-    if (threadIdx.x == kMultipliers) {
-      prefetch_map(p_.weights);
-      prefetch_map(p_.input);
-      for (int stage = 0; stage < s_.stages; ++stage) {
-        header_.filled[stage].init(1);
-        header_.emptied[stage].init(kMultipliers / kWarpSize);
-      }
-      publish_barriers();
-    }
-    __syncthreads();
-  }
+  __device__ static int row() { return static_cast<int>(threadIdx.x) % kThreadsOfToken * kWidth; }
 
-  /// The producer, which is one thread.
-  __device__ void load() const {
-    const int early = min(s_.stages, steps_);
-    if (!p_.product.immutable_weight) await_earlier_kernels();
-    for (int step = 0; step < early; ++step) load_weights(step, step);
-    for (int step = early; step < min(s_.prefetched_steps, steps_); ++step) {
-      with_box(step, [&](const int (&at)[4]) { prefetch_box(p_.weights, at); });
-    }
-    await_earlier_kernels();
-    for (int step = 0; step < early; ++step) load_input(step, step);
-    Cursor at;
-    for (int step = early; step < steps_; ++step, at.advance(s_.stages)) {
-      header_.emptied[at.stage].wait(at.lap);
-      load_weights(step, at.stage);
-      load_input(step, at.stage);
-    }
-  }
-
-  __device__ void compute() const {
-    await_earlier_kernels();
-    const SlotColumns<T> columns(p_.product, s_.spans == 1 ? threadIdx.x / 4 : threadIdx.x % kSlots);
-    float sums[kRows / 2];
-    multiply(sums);
-    const auto fragment = [&](int j) { return float4{sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]}; };
-    if (s_.spans == 1) {
+  template <class Find>
+  __device__ void add_spans(float (&totals)[2][kWidth], const Find& sums_of, int token, int first) const {
+    Part parts[kSpansAtOnce][2];
 #pragma unroll
-      for (int j = 0; j < kRows / 8; ++j) {
-        float4 totals = columns.biases();
-        add(totals, fragment(j));
-        columns.write(totals, first_row_ + 8 * j + 2 * static_cast<int>(threadIdx.x % 4));
-      }
-      return;
+    for (int i = 0; i < kSpansAtOnce; ++i) {
+      if (first + i >= p_.spans.count) break;
+      const TokenSums& sums = sums_of(first + i)[token];
+      for (int half = 0; half < 2; ++half) parts[i][half] = Part::load(&sums.of_panel[half][row()]);
     }
-    sync_threads(1, kMultipliers);  // The partial sums overwrite the pipeline's stages.
 #pragma unroll
-    for (int j = 0; j < kRows / 8; ++j) slots()[4 * j + threadIdx.x % 4][threadIdx.x / 4] = fragment(j);
-    meet_cluster();
-    if (s_.spans == 2) {
-      gather<2>(columns);
-    } else {
-      s_.spans <= 4 ? gather<4>(columns) : gather<kMostClusterBlocks>(columns);
+    for (int i = 0; i < kSpansAtOnce; ++i) {
+      if (first + i >= p_.spans.count) break;
+#pragma unroll
+      for (int j = 0; j < 2 * kWidth; ++j) totals[j / kWidth][j % kWidth] += parts[i][j / kWidth][j % kWidth];
     }
-    meet_cluster();  // No block may end while another reads it.
   }
 
- private:
-  struct Cursor {
-    __device__ void advance(int stages) {
-      if (++stage == stages) stage = 0, ++lap;
+  __device__ void write(const float (&values)[kWidth], int token, int column) const {
+    Results results;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) results.set(i, values[i]);
+    T* const target = p_.out[token] + column;
+    if (column + kWidth <= p_.columns && reinterpret_cast<uintptr_t>(target) % sizeof(Results) == 0) {
+      return results.store(target);
     }
-
-    int stage = 0;
-    int lap = 0;
-  };
-
-  __device__ int depth_at(int step) const { return (span_ * s_.span_steps + step) * kStageDepth; }
-  __device__ std::byte* stage_at(int stage) const {
-    return reinterpret_cast<std::byte*>(&header_ + 1) + stage * stage_bytes(kRows);
-  }
-  __device__ Slots* slots() const { return reinterpret_cast<Slots*>(stage_at(0)); }
-
-  template <class Visit>
-  __device__ void with_box(int step, const Visit& visit) const {
-    const auto row = static_cast<int>(blockIdx.y * kTileRows);
-    visit({depth_at(step), p_.product.gated ? 0 : row, 0, p_.product.gated ? row / 16 : 0});
-  }
-
-  __device__ void load_weights(int step, int stage) const {
-    Barrier& filled = header_.filled[stage];
-    filled.arrive_expecting(stage_bytes(kRows));
-    with_box(step, [&](const int (&at)[4]) { load_box(stage_at(stage), p_.weights, at, filled, s_.eviction); });
-  }
-
-  __device__ void load_input(int step, int stage) const {
-    load_box(stage_at(stage) + kTileBytes, p_.input, {depth_at(step), first_row_}, header_.filled[stage]);
-  }
-
-  __device__ void multiply(float (&sums)[kRows / 2]) const {
-    const int half = warp_uniform(static_cast<int>(threadIdx.x) / kWarpgroupSize);
-    Cursor at;
-    for (int step = 0; step < steps_; ++step, at.advance(s_.stages)) {
-      const SharedTile weights(stage_at(at.stage) + half * kTileBytes / 2);
-      const SharedTile input(stage_at(at.stage) + kTileBytes);
-      header_.filled[at.stage].wait(at.lap);
-      begin_products();
 #pragma unroll
-      for (int k = 0; k < kSwizzleBytes; k += 32) wgmma<T, kRows>(sums, weights + k, input + k, step + k > 0);
-      commit_products();
-      if (step + s_.stages >= steps_) continue;
-      // The kernel is memory-bound, so releasing the stage at once is worth more than keeping wgmmas in flight.
-      await_products<0>();
-      if (threadIdx.x % kWarpSize == 0) header_.emptied[at.stage].arrive();
-    }
-    await_products<0>();
-    settle(sums);
-  }
-
-  /// Split-K's reduction. The slots are divided among the cluster's threads, and each issues several remote loads
-  /// before it uses any.
-  template <int kMostSpans>
-  __device__ void gather(const SlotColumns<T>& columns) const {
-    constexpr int kPairsInBlock = kMultipliers / kSlots;
-    constexpr int kAtOnce = std::max(1, std::min(kRows / 2 / kPairsInBlock, 16) / kMostSpans);
-    const int pairs = ceil_div(min(kRows, p_.product.rows - first_row_), 2);
-    const int stride = kPairsInBlock * s_.spans;
-    for (int first = static_cast<int>(threadIdx.x / kSlots) * s_.spans + span_; first < pairs;
-         first += kAtOnce * stride) {
-      float4 parts[kAtOnce][kMostSpans];
-#pragma unroll
-      for (int i = 0; i < kAtOnce * kMostSpans; ++i) {
-        const float4* slot = &slots()[min(first + i / kMostSpans * stride, pairs - 1)][threadIdx.x % kSlots];
-        parts[i / kMostSpans][i % kMostSpans] = *in_block(min(i % kMostSpans, s_.spans - 1), slot);
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        float4 totals = columns.biases();
-#pragma unroll
-        for (int span = 0; span < kMostSpans; ++span) {
-          if (span < s_.spans) add(totals, parts[i][span]);
-        }
-        const int pair = first + i * stride;
-        columns.write(totals, pair < pairs ? first_row_ + 2 * pair : p_.product.rows);
-      }
+    for (int i = 0; i < kWidth; ++i) {
+      if (column + i < p_.columns) target[i] = results.values[i];
     }
   }
 
   const Params<T>& p_;
-  const Schedule& s_;
-  Header& header_ = shared_storage<Header>();
-  int span_ = static_cast<int>(blockIdx.x) % s_.spans;
-  int first_row_ = static_cast<int>(blockIdx.x) / s_.spans * kRows;
-  int steps_ = min(s_.span_steps, s_.steps - span_ * s_.span_steps);
+  int column_;
+  float biases_[2][kWidth];
 };
 
-template <class T, int kRows>
-__global__ void __launch_bounds__(kThreads, 2) linear_streaming_kernel(const __grid_constant__ Params<T> params) {
+template <class T, int kTokens>
+__global__ void __launch_bounds__(threads_for(kTokens), most_blocks_per_sm(kTokens))
+    linear_streaming_kernel(const __grid_constant__ StreamingParams<T> p) {
   if constexpr (kHasWgmma) {
-    const Block<T, kRows> block(params);
-    if (warp_uniform(static_cast<int>(threadIdx.x)) < kMultipliers) {
-      block.compute();
-    } else if (is_elected()) {
-      block.load();
+    auto& header = shared_storage<Header>();
+    if (threadIdx.x == kConsumers) header.init(p, 1);
+    __syncthreads();
+    const auto tile = static_cast<int>(blockIdx.y);
+    const int span = static_cast<int>(blockIdx.x) % p.spans.count;
+    const int first_token = static_cast<int>(blockIdx.x) / p.spans.count * kTokens;
+    const int first_step = span * p.spans.steps;
+    const int steps = min(p.spans.steps, p.spans.total_steps - first_step);
+    if (const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize); warp >= kConsumerWarps) {
+      if constexpr (moves_registers(kTokens)) release_registers<kProducerRegisters>();
+      if (warp == kConsumerWarps) Producer<T, kTokens, 1>(p).load(tile, first_token, first_step, first_step + steps);
+      return;
     }
-  }
-}
 
-template <class T>
-auto kernel_for(int block_rows) {
-  if (block_rows == kLeastBlockRows) return linear_streaming_kernel<T, kLeastBlockRows>;
-  if (block_rows == 32) return linear_streaming_kernel<T, 32>;
-  if (block_rows == 64) return linear_streaming_kernel<T, 64>;
-  return linear_streaming_kernel<T, kMostBlockRows>;
-}
-
-Schedule schedule_for(int rows, int tiles, int steps, bool is_invariant) {
-  constexpr int kLeastSpanSteps = 2;
-  constexpr int kLongSpanSteps = 16;
-  constexpr int kLeastSplitRows = 32;
-  constexpr int kRingBytes = 108 << 10;
-  constexpr int kPrefetchedBytes = 8 << 20;  // More would crowd the L2 cache.
-  const int multiprocessors = traits().multiprocessors;
-  Schedule s{};
-  s.steps = steps;
-  s.block_rows = kLeastBlockRows;
-  while (s.block_rows < std::min(rows, kMostBlockRows)) s.block_rows *= 2;
-  int spans = std::clamp(std::min(multiprocessors / tiles, steps / kLeastSpanSteps), 1, kMostClusterBlocks);
-  // With many rows and short splits, the reduction costs more than splitting the rows and reading the weights twice.
-  while (!is_invariant && spans > 1 && s.block_rows > std::max(kLeastSplitRows, 8 * (steps / spans))) {
-    spans /= 2;
-    s.block_rows /= 2;
-  }
-  // A block of 128 rows saturates its SM's bandwidth, so with a long split it gets the SM alone, and more stages.
-  const bool is_heavy = s.block_rows == kMostBlockRows && steps >= kLongSpanSteps * spans;
-  if (!is_invariant && is_heavy && spans == kMostLoneBlocks + 1) spans = kMostLoneBlocks;
-  s.span_steps = ceil_div(steps, spans);
-  s.spans = ceil_div(steps, s.span_steps);
-  const auto blocks = [&] { return int64_t{tiles} * s.spans * ceil_div(rows, s.block_rows); };
-  while (s.block_rows > kLeastSplitRows && 2 * blocks() <= multiprocessors) s.block_rows /= 2;
-  const bool is_alone = is_heavy && s.spans <= kMostLoneBlocks && blocks() <= multiprocessors;
-  s.stages = std::min({(is_alone ? 2 : 1) * kRingBytes / stage_bytes(s.block_rows), kMostStages, s.span_steps});
-  s.prefetched_steps = rows <= kMostBlockRows ? kPrefetchedBytes / kTileBytes / (tiles * s.spans) : 0;
-  s.eviction = rows <= s.block_rows ? Eviction::kFirst : Eviction::kNormal;
-  return s;
-}
-
-class Product {
- public:
-  static Refusal refusal(const ops::Linear& args, bool is_invariant) {
-    constexpr int kLeastRows = 3;  // linear_mma_kernel has less latency.
-    const int64_t rows = args.input.num_rows();
-    if (!is_invariant && (rows < kLeastRows || rows > kMostBlockRows)) {
-      return text("is for {} to {} rows", kLeastRows, kMostBlockRows);
-    }
-    if (!is_mappable(args.input) || !is_mappable(args.weight)) return "needs weights, and rows aligned to 16 bytes";
-    const bool fits =
-        args.weight.shape[0] <= kTileRows * kMaxGridHeight && std::max(rows, args.input.shape[-1]) < 1 << 30;
-    return fits ? refusal_for_tensor_cores(args) : "is too large";
-  }
-
-  Product(const ops::Linear& args, bool gated, bool is_invariant) : gated_(gated) {
-    const auto rows = static_cast<int>(args.input.num_rows());
-    const auto tiles = static_cast<int>(ceil_div(args.weight.shape[0], kTileRows));
-    s_ = schedule_for(rows, tiles, static_cast<int>(ceil_div(args.weight.shape[1], kStageDepth)), is_invariant);
-    const size_t gathered_bytes = s_.spans > 1 ? sizeof(Slots) * s_.block_rows / 2 : 0;
-    grid_ = {dim3(s_.spans * ceil_div(rows, s_.block_rows), tiles), kThreads,
-             sizeof(Header) + std::max<size_t>(s_.stages * stage_bytes(s_.block_rows), gathered_bytes)};
-    visit_half_type(args.out.dtype, [&](auto element) {
-      // Products of other shapes share the kernel, and so its reservation.
-      const auto kernel = kernel_for<decltype(element)>(s_.block_rows);
-      reserve_shared_memory(kernel, available_shared_memory(kernel));
+    if constexpr (moves_registers(kTokens)) claim_registers<kConsumerRegisters>();
+    await_earlier_kernels();
+    Consumer<T, kTokens, 1> consumer(p.flow);
+    auto* const of_tokens = reinterpret_cast<TokenSums*>(header.stage<kTokens>(0));
+    consumer.template multiply<false>(steps, steps, [&](const float (&sums)[kTokens / 2]) {
+      sync_threads(1, kConsumers);
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) {
+        of_tokens[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2].of_panel[i / 2 % 2][consumer.row()] = sums[i];
+      }
     });
+    consumer.end();
+
+    const Reduction<T> reduction(p, tile);
+    const int tokens = min(kTokens, p.rows - first_token);
+    const bool is_cluster = p.spans.count > 1 && (most_blocks_per_sm(kTokens) > 1 || p.exchange == nullptr);
+    TokenSums* const exchanged = p.exchange + (blockIdx.y * gridDim.x + blockIdx.x - span) * kTokens;
+    if (is_cluster) {
+      meet_cluster();
+    } else if (p.spans.count == 1) {
+      sync_threads(1, kConsumers);
+    } else {
+      exchange(exchanged + span * kTokens, of_tokens, tokens, p.spans.count,
+               p.arrivals + (blockIdx.y * gridDim.x + blockIdx.x) / p.spans.count);
+    }
+    const auto sums_of = [&](int other) -> const TokenSums* {
+      return other == span ? of_tokens : (is_cluster ? in_block(other, of_tokens) : exchanged + other * kTokens);
+    };
+    reduction.run(sums_of, span, first_token, tokens);
+    if (is_cluster) meet_cluster();  // No block may end while another reads it.
+  }
+}
+
+template <class T, size_t kIndex = 0>
+auto kernel_for(int tokens) {
+  if constexpr (kIndex + 1 < std::size(kWidths)) {
+    if (tokens > kWidths[kIndex]) return kernel_for<T, kIndex + 1>(tokens);
+  }
+  return linear_streaming_kernel<T, kWidths[kIndex]>;
+}
+
+/// The tokens of a block, for `blocks` of each batch of tokens.
+int width_for(int64_t rows, int64_t blocks, const Spans& spans) {
+  constexpr int kLeastHalvedWidth = 32;
+  const int64_t wanted = ceil_div(rows, ceil_div(rows, widest_streaming_block(spans)));
+  const int* width = std::lower_bound(std::begin(kWidths), std::end(kWidths), wanted);
+  while (*width > kLeastHalvedWidth && blocks * ceil_div(rows, width[-1]) <= traits().multiprocessors) --width;
+  return *width;
+}
+
+class Streaming {
+ public:
+  static constexpr std::string_view kName = "linear_streaming_kernel";
+  static constexpr std::string_view kNameAfterNorm = "rms_norm_kernel+linear_streaming_kernel";
+
+  static Refusal refusal(const ops::Linear& args, bool gated) {
+    // Declining them here also keeps such weights row-major, as linear_mma_kernel needs them.
+    constexpr int kLeastRows = 3;
+    constexpr int64_t kLeastBytes = 24 << 20;
+    const bool is_worth_coding = codable_panels(args.weight) > 0 && args.weight.bytes() >= kLeastBytes;
+    if (args.input.num_rows() < kLeastRows && !is_worth_coding && args.weight.packing == nullptr) {
+      return text("is for at least {} rows, unless the weights are large and can be coded", kLeastRows);
+    }
+    return refusal_for_pipeline(args, gated);
   }
 
-  void run(const ops::Linear& args, const Launch& launch, Activation activation = Activation::kSilu) const {
+  Streaming(const ops::Linear& args, bool gated) : gated_(gated), spans_(spans_for(args.weight)) {
+    const int64_t rows = args.input.num_rows();
+    const int64_t tiles = tiles_of(args);
+    tokens_ = width_for(rows, tiles * spans_.count, spans_);
+    const dim3 blocks(spans_.count * ceil_div(rows, tokens_), tiles);
+    // A third block on each SM spares a short second wave.
+    const int64_t count = int64_t{blocks.x} * blocks.y;
+    const bool takes_three = ceil_div(count, traits().multiprocessors) == 3;
+    const int per_sm = std::min(most_blocks_per_sm(tokens_), takes_three ? 3 : 2);
+    visit_half_type(args.out.dtype, [&](auto element) {
+      const auto kernel = kernel_for<decltype(element)>(tokens_);
+      // Products of other shapes share the kernel, and so its reservation.
+      reserve_shared_memory(kernel, available_shared_memory(kernel));
+      const auto room = static_cast<int>(available_shared_memory(kernel, per_sm) - sizeof(Header));
+      flow_.stages = std::min({room / stage_bytes(tokens_), kMostStages, spans_.steps + 1});
+    });
+    flow_.prefetched_steps = static_cast<int>(kPrefetchedBytes / stage_bytes(0) / count);
+    flow_.eviction = rows <= tokens_ ? Eviction::kFirst : Eviction::kNormal;
+    grid_ = {blocks, threads_for(tokens_),
+             sizeof(Header) + std::max<size_t>(flow_.stages * stage_bytes(tokens_), tokens_ * sizeof(TokenSums))};
+    if (most_blocks_per_sm(tokens_) == 1 && spans_.count > kMostLoneBlocks && count <= traits().multiprocessors) {
+      arrivals_.emplace(count / spans_.count);
+    }
+  }
+
+  int64_t workspace_bytes() const {
+    return arrivals_ ? int64_t{grid_.blocks.x} * grid_.blocks.y * tokens_ * int64_t{sizeof(TokenSums)} : 0;
+  }
+
+  void run(const ops::Linear& args, const Launch& launch, Activation activation) const {
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
-      const ProductParams<T> p(args, gated_, activation);
-      const MapAxis along{p.depth, 1, kStageDepth};
-      const int64_t stride = p.weight.stride;
-      const auto map_of = [&](const T* data, std::initializer_list<MapAxis> axes) {
-        return swizzled_map(data, args.out.dtype, axes, Fetch::kTwoLines);
-      };
-      const TensorMap weights =
-          gated_ ? map_of(p.weight.data,
-                          {along, {8, stride, 8}, {2, p.columns * stride, 2}, {p.columns / 8, 8 * stride, kSlots / 8}})
-                 : map_of(p.weight.data, {along, {p.columns, stride, kTileRows}, {1, 0, 1}, {1, 0, 1}});
-      const TensorMap input = map_of(p.input.data, {along, {p.rows, p.input.stride, s_.block_rows}});
-      launch_clusters(kernel_for<T>(s_.block_rows), grid_, s_.spans, launch, Params<T>{weights, input, p, s_});
+      StreamingParams<T> params(args, gated_, activation, tokens_, flow_);
+      if (arrivals_) {
+        params.exchange = reinterpret_cast<TokenSums*>(launch.workspace);
+        params.arrivals = arrivals_->data();
+      }
+      launch_clusters(kernel_for<T>(tokens_), grid_, arrivals_ ? 1 : spans_.count, launch, params);
     });
   }
 
  private:
   bool gated_;
-  Schedule s_{};
+  Spans spans_;
+  int tokens_ = 0;
+  Flow flow_{};
   Grid grid_{};
-};
-
-template <bool kInvariant>
-class StreamingLinear : public Kernel<ops::Linear> {
- public:
-  static constexpr std::string_view kName = "linear_streaming_kernel";
-  static constexpr bool kBatchInvariant = kInvariant;
-
-  static Refusal supports(const ops::Linear& args) { return Product::refusal(args, kInvariant); }
-  explicit StreamingLinear(const ops::Linear& args) : product_(args, /*gated=*/false, kInvariant) {}
-  void run(const ops::Linear& args, const Launch& launch) const { product_.run(args, launch); }
-
- private:
-  Product product_;
-};
-
-/// The norm stays a kernel of its own, during which the weights arrive.
-template <bool kInvariant>
-class StreamingAddNormLinear : public Kernel<ops::AddNormLinear> {
- public:
-  static constexpr std::string_view kName = "rms_norm_kernel+linear_streaming_kernel";
-  static constexpr bool kBatchInvariant = kInvariant;
-
-  static Refusal supports(const Op& args) {
-    if (!args.gated || args.out.shape[-1] % 8 != 0) return "is for a multiple of 8 gates";
-    return Product::refusal(args.product(), kInvariant);
-  }
-
-  explicit StreamingAddNormLinear(const Op& args) : product_(args.product(), args.gated, kInvariant) {}
-
-  void run(const Op& args, const Launch& launch) const {
-    add_and_normalize(args.norm(), args.gemma_norm, launch);
-    product_.run(args.product(), launch, activation_named(args.activation));
-  }
-
- private:
-  Product product_;
+  std::optional<Tickets> arrivals_;
 };
 
 }  // namespace
 
 void add_linear_wgmma_streaming(Registry& registry) {
-  registry.add_native<StreamingLinear<false>, StreamingAddNormLinear<false>>(kDevice);
-}
-
-void add_linear_wgmma_invariant(Registry& registry) {
-  registry.add_native<StreamingLinear<true>, StreamingAddNormLinear<true>>(kDevice);
+  registry.add_native<PipelinedLinear<Streaming>, PipelinedAddNormLinear<Streaming>>(kDevice);
 }
 
 }  // namespace tenon::cuda
