@@ -31,12 +31,34 @@ struct TokenRace {
   /// NaN becomes +inf, and -0 becomes +0. The logits below have been through this.
   TENON_HOST_DEVICE static float cleaned(float logit) { return logit < INFINITY ? logit + 0.0F : INFINITY; }
 
+  TENON_HOST_DEVICE static float noise(float uniform) { return -logf(-log1pf(-uniform)); }
+
+  /// Above the noise, by less than kCeilingSlack, and spares most tokens two logarithms. The noise is below
+  /// -log(uniform), and a float's bits, read as an integer, are just below a linear function of its logarithm.
+  TENON_HOST_DEVICE static float noise_ceiling(float uniform) {
+    constexpr float kLog2 = 0.693147F;
+    constexpr float kExponentOfOne = 127;
+    constexpr float kForRounding = 0.001F;
+    int32_t bits = 0;
+    memcpy(&bits, &uniform, sizeof bits);
+    return static_cast<float>(bits) * (-kLog2 * 0x1p-23F) + (kLog2 * kExponentOfOne + kForRounding);
+  }
+  static constexpr float kCeilingSlack = 3;
+
+  TENON_HOST_DEVICE float scaled(float logit) const {
+    return logit == largest ? 0 : (logit - largest) * inverse_temperature;
+  }
+
   TENON_HOST_DEVICE void enter(Standing& standing, float logit, int token) const {
-    const float scaled = logit == largest ? 0 : (logit - largest) * inverse_temperature;
-    if (has_top_p()) standing.mass += TokenSearch::mass_of(scaled, 0);
+    if (has_top_p()) standing.mass += TokenSearch::mass_of(scaled(logit), 0);
+    contend(standing, logit, token);
+  }
+
+  /// `enter`, for a token whose mass has been counted.
+  TENON_HOST_DEVICE void contend(Standing& standing, float logit, int token) const {
     const float uniform = token_uniform(stream, token);
-    if (scaled + noise_bound(uniform) < standing.score) return;
-    const float score = scaled - logf(-log1pf(-uniform));
+    if (scaled(logit) + noise_ceiling(uniform) < standing.score) return;
+    const float score = scaled(logit) + noise(uniform);
     if (!standing.loses_to(score, token)) return;
     standing.score = score;
     standing.winner = token;
@@ -62,16 +84,6 @@ struct TokenRace {
   float min_p;
   float top_p;
   uint64_t stream;
-
- private:
-  /// The noise is below -log(uniform), which its exponent bounds. That spares most tokens two logarithms.
-  TENON_HOST_DEVICE static float noise_bound(float uniform) {
-    constexpr float kAboveLog2 = 0.7F;
-    constexpr int kExponentOfOne = 127;
-    int32_t bits = 0;
-    memcpy(&bits, &uniform, sizeof bits);
-    return kAboveLog2 * static_cast<float>(kExponentOfOne - (bits >> 23));
-  }
 };
 
 }  // namespace tenon::ops

@@ -1,15 +1,15 @@
 #include "ops/adjust_logits.h"
-#include "ops/token_race.h"
-#include "providers/cuda/order.cuh"
+#include "providers/cuda/tickets.h"
+#include "providers/cuda/token_draw.cuh"
 
-// A block takes one row, which after the first pass it reads from the L2 cache.
+// A block takes one row, or a part of one if there are few. After the first pass it reads from the caches.
 namespace tenon::cuda {
 namespace {
 
 using ops::Standing;
 using ops::TokenRace;
 
-constexpr int kThreads = kMaxBlockThreads;
+constexpr int kThreads = Team::kThreads;
 
 struct Adjustments {
   Elements<int32_t> starts;
@@ -68,166 +68,159 @@ struct AdjustLogits : Kernel<ops::AdjustLogits> {
   }
 };
 
-/// The greatest logit for which `is_reached(logit)` holds, found a bit at a time. It must hold for all below that.
-template <class IsReached>
-__device__ float greatest_logit(const IsReached& is_reached) {
-  constexpr uint32_t kSign = 0x80000000;
-  const auto logit_of = [](uint32_t order) { return __uint_as_float(order >= kSign ? order - kSign : ~order); };
-  uint32_t order = 0;
-  for (uint32_t bit = kSign; bit != 0; bit >>= 1) {
-    const float logit = logit_of(order | bit);
-    // The orders below that of -inf are NaNs, and count as reached.
-    if (isnan(logit) ? order < kSign : is_reached(logit)) order |= bit;
-  }
-  return logit_of(order);
-}
-
-/// Of the values that the threads give.
-__device__ float kth_largest_in_block(float value, int k) {
-  return greatest_logit([&](float bar) { return __syncthreads_count(value >= bar) >= k; });
-}
-
-/// Some of a row's tokens, as TokenRace asks about them. Every thread of the block asks, and gets the same answer.
-/// `Tokens::for_each_from(least, visit)` calls `visit(token, logit)` for this thread's logits that are at least
-/// `least`.
-template <class Tokens, class T>
-struct Field {
-  __device__ float logit(int token) const { return TokenRace::cleaned(static_cast<float>(logits[token])); }
-
-  __device__ Standing race(const TokenRace& race, float least) const {
-    Standing own;
-    tokens.for_each_from(least, [&](int token, float logit) { race.enter(own, logit, token); });
-    Standing all;
-    all.winner = static_cast<int>(index_of(block_reduce(key_of(own.score, own.winner), Max())));
-    if (race.has_top_p()) all.mass = block_reduce(Key{own.mass}, Sum());
-    return all;
-  }
-
-  const Tokens& tokens;
-  const T* logits;
-};
-
-/// A thread's share of a whole row.
+/// A thread's share of a whole row. The blocks of a team take turns by warps, so that each has work in a short row.
 template <class P>
 class RowShare {
  public:
-  __device__ RowShare(const typename P::Element* logits, int size) : logits_(logits), size_(size) {
-    float largest = -INFINITY;
-    for_each_from<kLoadsAtOnce>(-INFINITY, [&](int /*token*/, float logit) { largest = fmaxf(largest, logit); });
-    largest_ = largest;
-  }
-
   static constexpr int kLoadsAtOnce = 5;
 
-  __device__ float largest() const { return largest_; }
-
-  template <int kAtOnce = 2, class Visit>
-  __device__ void for_each_from(float least, const Visit& visit) const {
-    constexpr int kStep = kThreads * P::kSize;
-    if (largest_ < least) return;
-    for (int first = static_cast<int>(threadIdx.x) * P::kSize; first < size_; first += kAtOnce * kStep) {
-      P values[kAtOnce];
+  __device__ RowShare(const typename P::Element* logits, int size, const Team& team)
+      : logits_(logits),
+        size_(size),
+        warp_start_((static_cast<int>(threadIdx.x) / kWarpSize * team.size() + team.member()) * kWarpSize * P::kSize),
+        step_(team.size() * kThreads * P::kSize) {
+    bool has_nan = false;
+    const auto take_in = [&](int /*first*/, const P& values) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) values[i] = P::load(logits_ + min(first + i * kStep, size_ - P::kSize));
-#pragma unroll
-      for (int i = 0; i < kAtOnce * P::kSize; ++i) {
-        const int token = first + i / P::kSize * kStep + i % P::kSize;
-        const float logit = TokenRace::cleaned(values[i / P::kSize][i % P::kSize]);
-        if (logit >= least && token < size_) visit(token, logit);
+      for (int j = 0; j < P::kSize; ++j) {
+        largest_ = fmaxf(largest_, values[j]);
+        has_nan |= isnan(values[j]);
       }
+    };
+    size_ > step_ ? for_each_pack<kLoadsAtOnce>(take_in) : for_each_pack<1>(take_in);
+    largest_ = TokenRace::cleaned(has_nan ? NAN : largest_);
+  }
+
+  __device__ float largest() const { return largest_; }
+  __device__ float logit(int token) const { return TokenRace::cleaned(static_cast<float>(logits_[token])); }
+
+  template <int kAtOnce = kLoadsAtOnce, class Visit>
+  __device__ void for_each_from(float least, const Visit& visit) const {
+    if (largest_ < least) return;
+    for_each_pack<kAtOnce>([&](int first, const P& values) {
+#pragma unroll
+      for (int j = 0; j < P::kSize; ++j) {
+        const float logit = TokenRace::cleaned(values[j]);
+        if (logit >= least && first < size_) visit(first + j, logit);
+      }
+    });
+  }
+
+  /// Every token gets a ceiling on its score, and only the few whose ceilings reach the warp's bar get the score.
+  __device__ Standing enter_from(float least, const TokenRace& race) const {
+    Standing own;
+    // The ceilings below need scaled logits that are never NaN.
+    if (!(fabsf(race.largest * race.inverse_temperature) < INFINITY) || race.inverse_temperature == 0) {
+      for_each_from<1>(least, [&](int token, float logit) { race.enter(own, logit, token); });
+      return own;
     }
+    float bar = -TokenRace::kCeilingSlack;  // The largest logit scores more with any noise.
+    P next = load(warp_start_ + lane_offset());
+    for (int start = warp_start_; start < size_; start += step_) {
+      const int first = start + lane_offset();
+      const P values = next;
+      next = load(first + step_);
+      const float lowest = first < size_ ? least : INFINITY;
+      float ceilings[P::kSize];
+      float highest = -INFINITY;
+#pragma unroll
+      for (int j = 0; j < P::kSize; ++j) {
+        ceilings[j] = values[j] >= lowest ? (values[j] - race.largest) * race.inverse_temperature : -INFINITY;
+      }
+      if (race.has_top_p()) {
+#pragma unroll
+        for (const float scaled : ceilings) own.mass += ops::TokenSearch::mass_of(scaled, 0);
+      }
+#pragma unroll
+      for (int j = 0; j < P::kSize; ++j) {
+        ceilings[j] += TokenRace::noise_ceiling(ops::token_uniform(race.stream, int64_t{first} + j));
+        highest = fmaxf(highest, ceilings[j]);
+      }
+      highest = warp_reduce(highest, Max());
+      if (highest < bar) continue;
+      bar = fmaxf(bar, highest - TokenRace::kCeilingSlack);
+      int contenders = 0;
+#pragma unroll
+      for (int j = 0; j < P::kSize; ++j) contenders |= ceilings[j] >= bar ? 1 << j : 0;
+      for (; contenders != 0; contenders &= contenders - 1) {
+        const int token = first + __ffs(contenders) - 1;
+        race.contend(own, logit(token), token);
+      }
+      bar = fmaxf(bar, warp_reduce(own.score, Max()));
+    }
+    return own;
   }
 
  private:
-  const typename P::Element* logits_;
-  int size_;
-  float largest_ = INFINITY;
-};
+  __device__ static int lane_offset() { return static_cast<int>(threadIdx.x) % kWarpSize * P::kSize; }
+  __device__ P load(int first) const { return P::load(logits_ + min(first, size_ - P::kSize)); }
 
-/// A thread's one token of a shortlist. The logit of none is NaN.
-struct Shortlisted {
-  template <class Visit>
-  __device__ void for_each_from(float least, const Visit& visit) const {
-    if (logit >= least) visit(token, logit);
-  }
-
-  int token;
-  float logit;
-};
-
-/// The k-th largest of the threads' maxima is a lower bound that few logits reach. If they fit one to a thread, the
-/// draw needs no further pass over the row.
-template <class P, class T = typename P::Element>
-__device__ int draw_from_top(const TokenRace& race, const Field<RowShare<P>, T>& row, int k) {
-  __shared__ Shortlisted shortlist[kThreads];
-  __shared__ int length;
-  const auto count_from = [&](float bar) {
-    int count = 0;
-    row.tokens.for_each_from(bar, [&](int /*token*/, float /*logit*/) { ++count; });
-    return block_reduce(count, Sum());
-  };
-  float least = -INFINITY;
-  if (k <= kThreads) {
-    if (threadIdx.x == 0) length = 0;
-    least = kth_largest_in_block(row.tokens.largest(), k);
-    int place = 0;
-    row.tokens.template for_each_from<RowShare<P>::kLoadsAtOnce>(least, [&](int token, float logit) {
-      if (place < kThreads) place = atomicAdd(&length, 1);
-      if (place < kThreads) shortlist[place] = {token, logit};
-    });
-    __syncthreads();
-    if (length <= kThreads) {
-      const Shortlisted own = static_cast<int>(threadIdx.x) < length ? shortlist[threadIdx.x] : Shortlisted{0, NAN};
-      return race.draw(Field<Shortlisted, T>{own, row.logits}, kth_largest_in_block(own.logit, k));
+  /// A pack whose `first` token is past the end repeats one of this thread's own, so no token counts for two maxima.
+  template <int kAtOnce, class Visit>
+  __device__ void for_each_pack(const Visit& visit) const {
+    for (int first = warp_start_ + lane_offset(); first < size_; first += kAtOnce * step_) {
+      P values[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        values[i] = P::load(logits_ + (first + i * step_ < size_ ? first + i * step_ : first));
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) visit(first + i * step_, values[i]);
     }
   }
-  // Many logits may equal the bound, as masked ones do.
-  if (count_from(nextafterf(least, INFINITY)) >= k) {
-    least = greatest_logit([&](float bar) { return count_from(bar) >= k; });
-  }
-  return race.draw(row, least);
-}
 
-struct Draws {
-  Elements<float> temperature;
-  Elements<float> min_p;
-  Elements<int64_t> top_k;
-  Elements<float> top_p;
-  Elements<int64_t> seeds;
-  Elements<int64_t> positions;
-  Elements<int64_t> out;
+  const typename P::Element* logits_;
+  int size_;
+  int warp_start_;
+  int step_;
+  float largest_ = -INFINITY;
 };
 
 template <class P, class T = typename P::Element>
-__global__ void __launch_bounds__(kThreads) sample_tokens_kernel(Rows<T> logits, int size, Draws draws) {
+__global__ void __launch_bounds__(kThreads)
+    sample_tokens_kernel(Rows<T> logits, int size, DrawSettings settings, Elements<int64_t> out, Team::Places places) {
   await_earlier_kernels();
-  const int64_t i = blockIdx.x;
-  if (!(draws.temperature[i] > 0)) return;
-  const RowShare<P> share(logits[i], size);
-  const Field<RowShare<P>, T> row{share, logits[i]};
-  const TokenRace race{block_reduce(share.largest(), Max()), 1 / draws.temperature[i], draws.min_p[i], draws.top_p[i],
-                       ops::random_stream(draws.seeds[i], draws.positions[i])};
-  const int64_t k = draws.top_k[i];
-  const int token = k >= 1 && k < size ? draw_from_top(race, row, static_cast<int>(k)) : race.draw(row, -INFINITY);
-  if (threadIdx.x == 0) draws.out[i] = token;
+  const unsigned row = blockIdx.y + blockIdx.z * gridDim.y;
+  if (row >= places.teams || !(settings.temperature[row] > 0)) return;
+  const int k = settings.limiting_top_k(row, size);
+  // Top-k reads most of a row only once, and one block does that alone.
+  if (k > 0 && blockIdx.x > 0) return;
+  Team team = k > 0 ? Team() : Team(places, row);
+  const int token = draw(RowShare<P>(logits[row], size, team), team, settings, row, k);
+  if (threadIdx.x == 0 && team.member() == 0) out[row] = token;
+  team.leave();
 }
 
-struct SampleTokens : Kernel<ops::SampleTokens> {
+class SampleTokens : public Kernel<ops::SampleTokens> {
+ public:
   static constexpr std::string_view kName = "sample_tokens_kernel";
 
   static Refusal supports(const Op& args) { return TokenRace::supports(args); }
 
-  static void run(const Op& args, const Launch& launch) {
-    const Draws draws{Elements<float>(args.temperature), Elements<float>(args.min_p),
-                      Elements<int64_t>(args.top_k),     Elements<float>(args.top_p),
-                      Elements<int64_t>(args.seeds),     Elements<int64_t>(args.positions),
-                      Elements<int64_t>(args.out)};
+  explicit SampleTokens(const Op& args)
+      : members_(members_for(args)), counters_(members_ > 1 ? args.logits.shape[0] * Team::kCounters : 0) {
+    if (members_ > 1) workspace_bytes = args.logits.shape[0] * int64_t{sizeof(Team::Board)};
+  }
+
+  void run(const Op& args, const Launch& launch) const {
+    const int64_t rows = args.logits.shape[0];
+    const Team::Places places{rows, reinterpret_cast<Team::Board*>(launch.workspace), counters_.data()};
+    const dim3 blocks(members_, std::min(rows, kMaxGridHeight), ceil_div(rows, kMaxGridHeight));
     visit_pack(args.logits.dtype, have_wide_rows(args.logits), [&](auto pack) {
       using P = decltype(pack);
-      launch_kernel(sample_tokens_kernel<P>, {static_cast<unsigned>(args.logits.shape[0]), kThreads}, launch,
-                    Rows<typename P::Element>(args.logits), static_cast<int>(args.logits.shape[1]), draws);
+      launch_kernel(sample_tokens_kernel<P>, {blocks, kThreads}, launch, Rows<typename P::Element>(args.logits),
+                    static_cast<int>(args.logits.shape[1]), DrawSettings(args), Elements<int64_t>(args.out), places);
     });
   }
+
+ private:
+  static int members_for(const Op& args) {
+    constexpr int64_t kLeastShare = 4096;
+    const int64_t idle = traits().multiprocessors / std::max<int64_t>(args.logits.shape[0], 1);
+    return static_cast<int>(std::clamp<int64_t>(std::min(idle, args.logits.shape[1] / kLeastShare), 1, Team::most()));
+  }
+
+  int members_;
+  Tickets counters_;
 };
 
 }  // namespace

@@ -109,6 +109,7 @@ __device__ inline int __syncthreads_count(bool holds) {
 }
 
 __device__ inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+__device__ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 __device__ inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
 __device__ inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 __device__ inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
