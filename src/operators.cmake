@@ -61,6 +61,8 @@ tenon_operator(reshape_and_cache_flash ReshapeAndCacheFlash reshape_and_cache_fl
 tenon_operator(rms_norm RmsNorm rms_norm.h CPU elementwise.cpp GPU norm.cu norm_chains.cu)
 tenon_operator(rmsnorm_fn GatedRmsNorm rmsnorm_fn.h CPU linear_attention.cpp GPU gated_norm.cu)
 tenon_operator(rotary_embedding RotaryEmbedding rotary_embedding.h CPU elementwise.cpp GPU elementwise.cu rope_cache.cu)
+tenon_operator(round_rows_to_int8 RoundRowsToInt8 round_rows_to_int8.h
+  CPU round_rows.cpp GPU round_rows.cu EXTRA nvidia/linear_pick.cu nvidia/linear_pick_bounds.cu)
 tenon_operator(sample_tokens SampleTokens sample_tokens.h CPU sample_tokens.cpp GPU sample_tokens.cu)
 tenon_operator(scaled_fp8_quant ScaledFp8Quant scaled_fp8_quant.h CPU quantize_fp8.cpp GPU quantize_fp8.cu)
 tenon_operator(scaled_linear ScaledLinear scaled_linear.h ${quantized_linear})

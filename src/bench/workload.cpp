@@ -34,6 +34,7 @@
 #include "ops/rms_norm.h"
 #include "ops/rmsnorm_fn.h"
 #include "ops/rotary_embedding.h"
+#include "ops/round_rows_to_int8.h"
 #include "ops/sample_tokens.h"
 #include "ops/scaled_fp8_quant.h"
 #include "ops/scaled_linear.h"
@@ -398,16 +399,18 @@ void add_sampling(Workloads& list, int64_t rows) {
                              each(o, 0.1),
                              o.zeros(kFloat32, logits)};
   });
-  add(list, name + ", k 20, p 0.95", [=](Operands& o) {
-    return ops::SampleTokens{o.normal(logits),
-                             each(o, 0.6),
-                             each(o, 0),
-                             repeated(o, kInt64, rows, 20),
-                             each(o, 0.95),
-                             stepping(o, kInt64, {rows}, 1),
-                             o.zeros(kInt64, {rows}),
-                             o.zeros(kInt64, {rows})};
-  });
+  for (const auto& [top_k, top_p] : {std::pair(20, 0.95), {0, 0.9}, {0, 1}}) {
+    add(list, text("{}, k {}, p {}", name, top_k, top_p), [=, k = top_k, p = top_p](Operands& o) {
+      return ops::SampleTokens{o.normal(logits),
+                               each(o, 0.6),
+                               each(o, 0),
+                               repeated(o, kInt64, rows, k),
+                               each(o, p),
+                               stepping(o, kInt64, {rows}, 1),
+                               o.zeros(kInt64, {rows}),
+                               o.zeros(kInt64, {rows})};
+    });
+  }
   add(list, name + ", k 20, p 0.95", [=](Operands& o) {
     return ops::TopKTopPSamplingFromLogits{.logits = o.normal(logits),
                                            .top_k = repeated(o, kInt32, rows, 20),
@@ -417,6 +420,10 @@ void add_sampling(Workloads& list, int64_t rows) {
   if (rows > 1) return;
   add(list, name + ", k 20, p 0.95", [=](Operands& o) {
     return ops::TopKTopPQuantile{o.normal({kVocabulary}), 0.5, 0.95, 20, 1, o.zeros(kInt64, {})};
+  });
+  add(list, text("{} rows of {}", kHidden, kHidden), [](Operands& o) {
+    return ops::RoundRowsToInt8{o.normal({kHidden, kHidden}), o.zeros(kInt8, {kHidden, kHidden}),
+                                o.zeros(kFloat32, {kHidden, ops::RoundRowsToInt8::kMeasures})};
   });
 }
 

@@ -1,7 +1,7 @@
 #include "conformance/operands.h"
 #include "ops/adjust_logits.h"
 #include "ops/apply_token_bitmask_inplace.h"
-#include "ops/sample_tokens.h"
+#include "ops/fused/linear_pick.h"
 #include "ops/select_by_accepted.h"
 
 namespace tenon::conformance {
@@ -35,6 +35,20 @@ void add_token_draws(std::vector<Case>& cases) {
   }
   cases.push_back({"a top k of most of a large row",
                    [](Operands& o) { return draws(o, o.normal({4, 9000}), {1000, 50, 1500, 8999}); }});
+  // A GPU spreads each of a few long rows over several blocks.
+  for (const Dims& shape : {Dims{1, 70000}, {3, 20005}, {14, 8200}}) {
+    cases.push_back(
+        {text("long rows {}", shape), [=](Operands& o) { return draws(o, o.normal(shape, 2), {0, 0, 0, 0, 0, 9}); }});
+  }
+  cases.push_back({"long rows that are masked or not finite", [](Operands& o) {
+                     const Tensor logits = o.normal({6, 8400});
+                     set_all(logits.row(0).narrow(0, 3, 8300), std::vector<double>(8300, -INFINITY));
+                     set_all(logits.row(1).narrow(0, 0, 8000), std::vector<double>(8000, -INFINITY));
+                     set_all(logits.row(2), std::vector<double>(8400, -INFINITY));
+                     set_all(logits.row(3).narrow(0, 8190, 3), {INFINITY, NAN, INFINITY});
+                     set_all(logits.row(5), std::vector<double>(8400, 1));
+                     return draws(o, logits, {0});
+                   }});
   cases.push_back({"ties, infinities and NaNs", [](Operands& o) {
                      const Tensor logits = o.normal({40, 72});
                      for (int64_t i = 0; i < logits.numel(); ++i) set(logits, i, std::round(2 * get(logits, i)) / 2);
@@ -53,6 +67,68 @@ void add_token_draws(std::vector<Case>& cases) {
                        set_all(logits.row(row).narrow(0, 30, kTied), std::vector<double>(kTied, tie));
                      }
                      return draws(o, logits, {40, 20});
+                   }});
+}
+
+ops::RoundRowsToInt8 rounding_of(Operands& o, const Tensor& input) {
+  // Dense, since padding that aligns floats does not align bytes.
+  return {input, o.dense_blank(kInt8, input.shape),
+          o.blank(kFloat32, {input.shape[0], ops::RoundRowsToInt8::kMeasures})};
+}
+
+void add_roundings(std::vector<Case>& cases) {
+  for (const Dims& shape : {Dims{0, 8}, {2, 0}, {1, 1}, {7, 45}, {3, 2400}}) {
+    cases.push_back({text("{}", shape), [=](Operands& o) { return rounding_of(o, o.normal(shape)); }});
+  }
+  cases.push_back({"zeros, tiny values, infinities and NaNs", [](Operands& o) {
+                     ops::RoundRowsToInt8 rounding = rounding_of(o, o.normal({4, 40}));
+                     rounding.codes = o.blank(kInt8, rounding.input.shape);
+                     set_all(rounding.input.row(0), std::vector<double>(40, 0));
+                     o.filled(rounding.input.row(1), 1e-18);
+                     set(rounding.input.row(2), 3, -INFINITY);
+                     set(rounding.input.row(3), 39, NAN);
+                     return rounding;
+                   }});
+}
+
+/// Of so few bits that float32 sums their products exactly, so that every kernel must pick the reference's tokens.
+Tensor sixteenths(Operands& o, const Dims& shape) {
+  const Tensor tensor = o.blank(shape);
+  std::vector<double> values(tensor.numel());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(mix_bits(i + shape[0]) % 41) / 16 - 1.25;
+  set_all(tensor, values);
+  return tensor;
+}
+
+ops::LinearPick pick(Operands& o, int64_t rows, const Tensor& weight) {
+  const ops::RoundRowsToInt8 rounding = rounding_of(o, weight);
+  rounding.reference();
+  return {.input = sixteenths(o, {rows, weight.shape[1]}),
+          .weight = weight,
+          .codes = rounding.codes,
+          .measures = rounding.measures,
+          .num_tokens = weight.shape[0],
+          .tokens = cycled(o, kInt64, rows, {-7}),
+          .picked_logits = o.blank({rows})};
+}
+
+void add_picks(std::vector<Case>& cases) {
+  constexpr int64_t kTokens = 8461;
+  cases.push_back({"one greedy row", [](Operands& o) { return pick(o, 1, sixteenths(o, {kTokens, 48})); }, 0});
+  cases.push_back({"draws",
+                   [](Operands& o) {
+                     ops::LinearPick args = pick(o, 8, sixteenths(o, {kTokens, 16}));
+                     args.take_settings(draws(o, args.input, {0, 3, 20}));
+                     return args;
+                   },
+                   0});
+  cases.push_back({"a soft cap, and weights past the last token", [](Operands& o) {
+                     const Tensor weight = sixteenths(o, {kTokens, 16});
+                     set(weight.row(kTokens - 2), 0, NAN);
+                     ops::LinearPick args = pick(o, 3, weight);
+                     args.num_tokens = kTokens - 2;
+                     args.soft_cap = 8;
+                     return args;
                    }});
 }
 
@@ -128,6 +204,8 @@ void add_selections(std::vector<Case>& cases) {
 std::vector<Case> sampling_cases() {
   std::vector<Case> cases;
   add_token_draws(cases);
+  add_roundings(cases);
+  add_picks(cases);
   add_adjustments(cases);
   add_masks(cases);
   add_selections(cases);

@@ -79,6 +79,7 @@ Worker& DraftModel::loaded_worker() {
   const auto total = static_cast<double>(worker_.backend().device->memory().total_bytes);
   options_.gpu_memory_utilization =
       static_cast<double>(needs.weight_bytes + needs.activation_bytes) / total + kShareForDraftCache;
+  worker_.model().drop_int8_head();  // The target loads later, and may need the memory.
   worker_.load(options_, options_.on_warning);
   return worker_;
 }

@@ -39,7 +39,7 @@ struct Family {
 const Family& find_family(const Settings& settings);
 
 /// The base of a family's model. It tells the engine what the blocks have declared, which leaves the family its
-/// constructor, `forward` and `logits`.
+/// constructor, `forward` and `head`.
 class Decoder : public Model {
  public:
   Decoder(const Decoder&) = delete;

@@ -41,6 +41,31 @@ struct ComputedTensor {
   std::function<void(const Tensor& on_host)> fill;
 };
 
+namespace ops {
+struct LinearPick;
+}
+
+/// Turns rows of a model's final states into logits, or straight into tokens.
+class LmHead {
+ public:
+  virtual ~LmHead() = default;
+
+  /// [rows, vocab_size], on every rank.
+  virtual Tensor logits(CallSink& sink, const Tensor& hidden) const = 0;
+  /// This rank's share of the matrix. Null if it is quantised.
+  virtual const Tensor* plain_weight() const = 0;
+  /// Whether `pick` can stand in for `logits` and what follows, and would spare any work.
+  virtual bool can_pick(const ops::LinearPick& call) const = 0;
+  /// Makes the call, to which it adds its own fields. The tokens are of the whole vocabulary.
+  virtual void pick(CallSink& sink, const ops::LinearPick& call) const = 0;
+};
+
+/// What round_rows_to_int8 makes of an LmHead's plain weight, or no tensors.
+struct Int8Head {
+  Tensor codes;
+  Tensor measures;
+};
+
 class MtpHead;
 
 /// One rank's part of a model. It declares its tensors, which the engine places and fills, and computes only through
@@ -62,8 +87,7 @@ class Model {
 
   /// Writes the final, normalised state of every token to `hidden` [T, hidden_size].
   virtual void forward(CallSink& sink, const Batch& batch, const Tensor& hidden) const = 0;
-  /// [rows, vocab_size], for some rows of that.
-  virtual Tensor logits(CallSink& sink, const Tensor& hidden) const = 0;
+  virtual const LmHead& head() const = 0;
   /// Null unless the model was opened with one.
   virtual const MtpHead* mtp() const { return nullptr; }
 };

@@ -190,6 +190,10 @@ std::vector<const Weight::Part*> WeightUpdate::parts() const {
   return parts;
 }
 
+bool WeightUpdate::writes_to(const Tensor* weight) const {
+  return std::ranges::any_of(writes_, [&](const Write& write) { return write.weight->tensor == weight; });
+}
+
 // The padding has been zero since the memory was allocated.
 void WeightUpdate::record_copies(CallSink& sink) const {
   for (const Write& write : writes_) {

@@ -33,6 +33,7 @@ class WeightUpdate {
 
   /// The parts of the table that it replaces.
   std::vector<const Weight::Part*> parts() const;
+  bool writes_to(const Tensor* weight) const;
 
   // Each part is written by one of these three, at the addresses that it has.
   /// The copies into row-major weights from tensors on their own device.

@@ -45,6 +45,13 @@ Work least_work(const Call& call, const Contents& contents) {
       most.written = std::max(most.written, elements.written * size);
     });
   }
+  if (call.is_fused()) {
+    Meter meter(contents);
+    numbered.measure(meter);
+    for (const auto& [tensor, elements] : meter.traffic_) {
+      bytes[tensor->placeholder].read = elements.read * bytes_per_element(*tensor);
+    }
+  }
   for (const Meter::Traffic& each : bytes) work.bytes += each.read + each.written;
   return work;
 }

@@ -32,7 +32,7 @@ struct Contents {
 };
 
 /// Reads no memory, so the tensors may be placeholders. A fused call moves each of its own tensors once, and no
-/// temporary. A packed weight counts for what a product reads of it.
+/// temporary, unless its own measure() says what it reads. A packed weight counts for what a product reads of it.
 Work least_work(const Call& call, const Contents& contents = {});
 
 /// What an operator's measure() reports to. Of a field that it does not mention, every element is read or written, or

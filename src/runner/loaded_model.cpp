@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "models/config.h"
+#include "ops/fused/linear_pick.h"
 #include "plan/plan.h"
 #include "runner/speculation_settings.h"
 
@@ -50,6 +51,11 @@ void LoadedModel::lend_to(Recorder& recorder, int64_t max_positions) {
     weight.tensor->immutable = true;
   }
   shape_computed_tensors(max_positions);
+  if (const Tensor* head = model().head().plain_weight()) {
+    int8_head_ = {backend_->unplaced(DType::kInt8, head->shape),
+                  backend_->unplaced(DType::kFloat32, {head->shape[0], ops::RoundRowsToInt8::kMeasures})};
+    int8_head_.codes.immutable = int8_head_.measures.immutable = true;
+  }
 }
 
 void LoadedModel::adopt_packings(const Recorder& recorder, std::vector<Lifetime>& lifetimes) {
@@ -58,6 +64,8 @@ void LoadedModel::adopt_packings(const Recorder& recorder, std::vector<Lifetime>
     weight.tensor->packing = packings[weight.tensor->placeholder];
     lifetimes[weight.tensor->placeholder] = {};
   }
+  const auto reads_int8_head = [](const Recorder::Step& step) { return step.call.name() == ops::LinearPick::kName; };
+  if (std::ranges::none_of(recorder.steps(), reads_int8_head)) drop_int8_head();
 }
 
 int64_t LoadedModel::computed_bytes() const {
@@ -88,6 +96,7 @@ void LoadedModel::load(int64_t max_positions, const Progress& progress) {
   opened_.source.reset();
   shape_computed_tensors(max_positions);
   computed_memory_ = place_computed_tensors();
+  fill_int8_head();
   slots_.allocate(stream);
 }
 
@@ -123,6 +132,7 @@ void LoadedModel::update_weights(std::span<const NamedTensor> tensors) {
   // A step's kernels may read weights before the kernels ahead of them have ended.
   stream.synchronize();
   for (const Weight::Part* part : update.parts()) forgotten_.erase(part);
+  if (update.writes_to(model().head().plain_weight())) fill_int8_head();
 }
 
 void LoadedModel::sleep(int level) {
@@ -186,6 +196,7 @@ void LoadedModel::wake_up() {
   untrained_.clear();
   if (!stays) weight_memory_ = std::move(weights);
   computed_memory_ = std::move(computed);
+  fill_int8_head();
   is_asleep_ = false;
 }
 
@@ -197,7 +208,7 @@ std::string LoadedModel::why_incomplete() const {
               names.size(), *names.begin());
 }
 
-std::vector<Buffer> LoadedModel::place_computed_tensors() const {
+std::vector<Buffer> LoadedModel::place_computed_tensors() {
   Stream& stream = *backend_->kernels;
   std::vector<Buffer> buffers;
   for (const auto& [tensor, dtype, shape, fill] : computed_) {
@@ -207,7 +218,24 @@ std::vector<Buffer> LoadedModel::place_computed_tensors() const {
     stream.upload(tensor->data(), staging.data(), tensor->bytes());
     stream.synchronize();
   }
+  for (Tensor* tensor : {&int8_head_.codes, &int8_head_.measures}) {
+    if (*tensor) buffers.push_back(backend_->place(*tensor));
+  }
   return buffers;
+}
+
+void LoadedModel::fill_int8_head() const {
+  if (!int8_head_.codes) return;
+  ops::RoundRowsToInt8 rounding{*model().head().plain_weight(), int8_head_.codes, int8_head_.measures};
+  rounding.codes.immutable = rounding.measures.immutable = false;
+  Stream& stream = *backend_->kernels;
+  Selector selector = backend_->selector;
+  Recorder recorder(*backend_->device, selector);
+  recorder.call(rounding);
+  Plan plan(recorder, stream, Plan::Replay::kDirect);
+  Arena arena(*backend_->device, stream);
+  plan.run(arena);
+  stream.synchronize();
 }
 
 void LoadedModel::shape_computed_tensors(int64_t max_positions) {

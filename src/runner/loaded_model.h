@@ -36,6 +36,14 @@ class LoadedModel {
   int64_t weight_bytes() const { return bytes_of(weights_) + slots_.bytes(); }
   int64_t computed_bytes() const;
 
+  /// A copy that follows the head's weights, and changes no result. There is one if a provider of the recording reads
+  /// it, unless it is dropped before `load`.
+  const Int8Head& int8_head() const { return int8_head_; }
+  int64_t int8_head_bytes() const {
+    return int8_head_.codes ? int8_head_.codes.bytes() + int8_head_.measures.bytes() : 0;
+  }
+  void drop_int8_head() { int8_head_ = {}; }
+
   /// Before `load`: tells checkpoints of one shape apart.
   size_t fingerprint() const;
   void load(int64_t max_positions, const Progress& progress);
@@ -67,7 +75,9 @@ class LoadedModel {
  private:
   void save_untrained_weights();
   void shape_computed_tensors(int64_t max_positions);
-  std::vector<Buffer> place_computed_tensors() const;
+  /// Fills all but the int8 head, which needs the weights.
+  std::vector<Buffer> place_computed_tensors();
+  void fill_int8_head() const;
 
   const Backend* backend_;
   OpenModel opened_;
@@ -76,6 +86,7 @@ class LoadedModel {
   DType cache_dtype_;
   WeightTable weights_;
   std::vector<ComputedTensor> computed_;
+  Int8Head int8_head_;
   LoraSlots slots_;
   Buffer weight_memory_;  ///< The host's, during a sleep of level 1.
   std::vector<Buffer> computed_memory_;

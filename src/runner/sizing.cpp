@@ -191,6 +191,20 @@ Limits fit_to_memory(Limits limits, const EngineOptions& options, const MemoryNe
   return limits;
 }
 
+std::optional<Limits> fit_with_optional_bytes(int64_t bytes, const Limits& without, const Limits& requested,
+                                              const EngineOptions& options, MemoryNeeds needs,
+                                              const Device& device) try {
+  needs.weight_bytes += bytes;
+  const Limits with = fit_to_memory(requested, options, needs, device, [](const std::string& /*warning*/) {});
+  const auto keeps_most = [](int64_t left, int64_t of) { return left >= of - of / 8; };
+  const bool costs_little =
+      with.max_model_len >= without.max_model_len && keeps_most(with.num_state_slots, without.num_state_slots) &&
+      std::ranges::equal(with.groups, without.groups, keeps_most, &CacheGroup::num_pages, &CacheGroup::num_pages);
+  return costs_little ? std::optional(with) : std::nullopt;
+} catch (const InvalidInput&) {
+  return {};
+}
+
 int64_t quantized_workspace_bytes(const Recorder& recording) {
   int64_t most = 0;
   for (const Recorder::Step& step : recording.steps()) {

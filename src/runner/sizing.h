@@ -32,6 +32,11 @@ struct MemoryNeeds {
 Limits fit_to_memory(Limits limits, const EngineOptions& options, const MemoryNeeds& needs, const Device& device,
                      const Warn& warn);
 
+/// The same with `bytes` more, for something that only saves time. Nothing if that would shorten max_model_len, or take
+/// more than an eighth of any pool that fit_to_memory gave as `without`.
+std::optional<Limits> fit_with_optional_bytes(int64_t bytes, const Limits& without, const Limits& requested,
+                                              const EngineOptions& options, MemoryNeeds needs, const Device& device);
+
 /// The sequences that may run at once, so that some slots of recurrent state are left for snapshots.
 int64_t seats_beside_snapshots(const Limits& limits);
 

@@ -74,8 +74,8 @@ void StepPlans::record(Recorder& recorder, const PlanKey& key) const {
   if (key.drafts) return record_drafting(recorder, key.layers.value(), key.head.value(), key.buffers);
   if (key.layers) record_layers(recorder, *key.layers, key.buffers);
   if (key.head) {
-    sampler.record(recorder, *key.head, model_->model(), hidden_, inputs.input_offsets(key.head->rows),
-                   inputs.draw_positions(key.head->rows));
+    sampler.record(recorder, *key.head, model_->model().head(), model_->int8_head(), hidden_,
+                   inputs.input_offsets(key.head->rows), inputs.draw_positions(key.head->rows));
   }
   if (!key.remembered) return;
   Batch batch = batch_of(inputs, *key.remembered);
@@ -111,7 +111,8 @@ void StepPlans::record_drafting(CallSink& sink, const StepShape& shape, const He
     pass.batch.caches = cache_->layers(pass.addresses);
     const Tensor predicted = sink.temporary(states.dtype, states.shape);
     mtp_->predict(sink, pass.batch, states, predicted);
-    sampler.record(sink, head, model_->model(), predicted, /*input_offsets=*/{}, pass.draw_positions);
+    sampler.record(sink, head, model_->model().head(), model_->int8_head(), predicted, /*input_offsets=*/{},
+                   pass.draw_positions);
     sink.call(ops::Copy{pass.drafts, leaders_picks(sink, sampler).narrow(0, 0, shape.prompts)});
     states = predicted;
   }

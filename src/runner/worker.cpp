@@ -64,7 +64,7 @@ void Worker::settle_invariance(const Recorder& extremes, const EngineOptions& op
 
 void Worker::load(const EngineOptions& options, const Warn& warn, Team* team) {
   if (team != nullptr) join(*team, warn);
-  limits_ = fit_to_memory(limits_, options, needs_, *backend_.device, warn);
+  limits_ = fitted_limits(options, warn);
   if (team != nullptr) {
     for (CacheGroup& group : limits_.groups) group.num_pages = team->least(group.num_pages);
     limits_.max_model_len = team->least(limits_.max_model_len);
@@ -75,6 +75,17 @@ void Worker::load(const EngineOptions& options, const Warn& warn, Team* team) {
   model_.load(limits_.max_model_len, options.on_load_progress);
   allocate_cache();
   if (team != nullptr) team->start();
+}
+
+Limits Worker::fitted_limits(const EngineOptions& options, const Warn& warn) {
+  Limits without = fit_to_memory(limits_, options, needs_, *backend_.device, warn);
+  const int64_t bytes = model_.int8_head_bytes();
+  if (bytes == 0) return without;
+  if (auto with = fit_with_optional_bytes(bytes, without, limits_, options, needs_, *backend_.device)) return *with;
+  warn(text("the KV cache needs the {} that an int8 copy of the LM head would take, so every step reads the whole head",
+            readable_bytes(static_cast<double>(bytes))));
+  model_.drop_int8_head();
+  return without;
 }
 
 void Worker::allocate_cache() try {

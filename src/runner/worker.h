@@ -43,6 +43,7 @@ class Worker {
   Limits limits_for(const EngineOptions& options) const;
   MemoryNeeds choose_layouts(const EngineOptions& options);
   void settle_invariance(const Recorder& extremes, const EngineOptions& options);
+  Limits fitted_limits(const EngineOptions& options, const Warn& warn);
   void allocate_cache();
   void release_cache();
   void join(const Team& team, const Warn& warn);

@@ -36,8 +36,8 @@ Sampler::Tensors Sampler::carve(const HeadShape& shape) const {
   return t;
 }
 
-void Sampler::record(CallSink& sink, const HeadShape& shape, const Model& model, const Tensor& hidden,
-                     const Tensor& input_offsets, const Tensor& positions) const {
+void Sampler::record(CallSink& sink, const HeadShape& shape, const LmHead& lm_head, const Int8Head& int8_head,
+                     const Tensor& hidden, const Tensor& input_offsets, const Tensor& positions) const {
   const Tensors t = carve(shape);
   const Tensor selected = shape.task == kPickAfterEach ? hidden.narrow(0, 0, shape.rows)
                                                        : sink.temporary(hidden.dtype, hidden.shape.with(0, shape.rows));
@@ -47,7 +47,10 @@ void Sampler::record(CallSink& sink, const HeadShape& shape, const Model& model,
     sink.call(
         adapters::SelectLastTokenHidden{selected.unflatten(0, shape.rows), hidden.unflatten(0, 1), input_offsets});
   }
-  const Tensor logits = model.logits(sink, selected);
+  if (const auto pick = fused_pick(shape, int8_head, selected, positions); pick && lm_head.can_pick(*pick)) {
+    return lm_head.pick(sink, *pick);
+  }
+  const Tensor logits = lm_head.logits(sink, selected);
   if (!leads_) return;
   if (shape.task != kScore) record_pick(sink, shape, logits, positions, t.tokens);
   if (shape.num_logprobs) {
@@ -69,22 +72,21 @@ void Sampler::record_pick(CallSink& sink, const HeadShape& head, const Tensor& l
   if (shape.masks) sink.call(inputs_.masks().apply(adjusted));
   if (shape.takes_greatest) sink.call(ops::Argmax{.input = adjusted, .dim = -1, .out = tokens});
   if (shape.draws) sink.call(inputs_.draw(adjusted, positions, tokens));
-  record_picked_logits(sink, logits, tokens);
+  // A NaN or +inf wins both argmax and a draw, so the picked token's logit speaks for its whole row.
+  ops::call_take_along_rows(sink, logits, tokens, picked_logits_.narrow(0, 0, head.rows));
 }
 
-// A NaN or +inf wins both argmax and a draw, so the picked token's logit speaks for its whole row.
-void Sampler::record_picked_logits(CallSink& sink, const Tensor& logits, const Tensor& tokens) const {
-  const int64_t rows = logits.shape[0];
-  Tensor places = tokens;
-  if (rows > 1) {
-    std::vector<int64_t> row_starts(rows);
-    for (int64_t row = 0; row < rows; ++row) row_starts[row] = row * logits.strides[0];
-    places = sink.temporary(DType::kInt64, {rows});
-    sink.call(ops::Add{tokens, sink.constant(DType::kInt64, {rows}, row_starts.data()), /*alpha=*/1, places});
-  }
-  Tensor flat = logits.select(0, 0);
-  flat.shape[0] += (rows - 1) * logits.strides[0];
-  sink.call(ops::IndexSelect{flat, 0, places, picked_logits_.narrow(0, 0, rows)});
+std::optional<ops::LinearPick> Sampler::fused_pick(const HeadShape& head, const Int8Head& int8_head,
+                                                   const Tensor& hidden, const Tensor& positions) const {
+  const PickShape& shape = head.pick;
+  if (head.num_logprobs || shape.max_adjustments > 0 || shape.masks || shape.draws_from_many) return {};
+  ops::LinearPick pick{.input = hidden,
+                       .codes = int8_head.codes,
+                       .measures = int8_head.measures,
+                       .tokens = picked_.narrow(0, 0, head.rows),
+                       .picked_logits = picked_logits_.narrow(0, 0, head.rows)};
+  if (shape.draws) pick.take_settings(inputs_.draw({}, positions, pick.tokens));
+  return pick;
 }
 
 bool Sampler::has_finite_logits(int64_t row) const {

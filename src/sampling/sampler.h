@@ -3,6 +3,7 @@
 #include <span>
 
 #include "models/model.h"
+#include "ops/fused/linear_pick.h"
 #include "sampling/sampling_inputs.h"
 #include "tenon/engine.h"
 
@@ -27,12 +28,12 @@ struct HeadShape {
 /// Records the LM head with what follows it, and carries its results to the host.
 class Sampler {
  public:
-  /// Unless it `leads`, a plan ends with the logits.
+  /// Unless it `leads`, a plan ends with the last call that the ranks make together.
   Sampler(Device& device, DType dtype, int64_t vocab_size, int64_t max_rows, bool leads = true);
 
   /// `input_offsets` is only read for kPickAfterLast. `positions` are those of the tokens to be drawn.
-  void record(CallSink& sink, const HeadShape& shape, const Model& model, const Tensor& hidden,
-              const Tensor& input_offsets, const Tensor& positions) const;
+  void record(CallSink& sink, const HeadShape& shape, const LmHead& lm_head, const Int8Head& int8_head,
+              const Tensor& hidden, const Tensor& input_offsets, const Tensor& positions) const;
 
   /// Before a plan that picks tokens, whose shape it gives.
   HeadShape upload_settings(HeadShape::Task task, std::span<const HeadRow> rows, int64_t padded_rows, Stream& stream);
@@ -68,7 +69,9 @@ class Sampler {
   Tensors carve(const HeadShape& shape) const;
   void record_pick(CallSink& sink, const HeadShape& head, const Tensor& logits, const Tensor& positions,
                    const Tensor& tokens) const;
-  void record_picked_logits(CallSink& sink, const Tensor& logits, const Tensor& tokens) const;
+  /// Nothing if the step needs more than each row's token.
+  std::optional<ops::LinearPick> fused_pick(const HeadShape& head, const Int8Head& int8_head, const Tensor& hidden,
+                                            const Tensor& positions) const;
 
   bool leads_;
   SamplingInputs inputs_;

@@ -14,6 +14,13 @@ constexpr int64_t kFirstMaxAdjustments = 1 << 18;
 
 bool is_greedy(const SamplingParams& params) { return params.temperature < kLeastTemperature || params.top_k == 1; }
 
+// Top-p and min-p apply to what top-k leaves.
+bool draws_from_many(const SamplingParams& params) {
+  constexpr int64_t kMostScreenedTopK = 64;
+  if (is_greedy(params)) return false;
+  return params.top_k >= 1 ? params.top_k > kMostScreenedTopK : params.top_p < 1 || params.min_p > 0;
+}
+
 }  // namespace
 
 SamplingInputs::SamplingInputs(Device& device, int64_t max_rows, int64_t vocab_size)
@@ -30,6 +37,7 @@ PickShape SamplingInputs::upload(std::span<const HeadRow> rows, int64_t padded_r
   int64_t num_draws = 0;
   int64_t num_greedy = 0;
   int64_t num_adjustments = 0;
+  bool from_many = false;
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
     if (!rows[row].samples) continue;
     const SamplingParams& params = rows[row].sequence->params;
@@ -45,6 +53,7 @@ PickShape SamplingInputs::upload(std::span<const HeadRow> rows, int64_t padded_r
                      .num_adjustments = static_cast<int32_t>(rows[row].adjustments.size())};
     if (masks_.outlook(row) == Constraint::Outlook::kMustEnd) settings[row].num_adjustments = 0;
     ++(is_greedy(params) ? num_greedy : num_draws);
+    from_many |= draws_from_many(params);
     num_adjustments += settings[row].num_adjustments;
   }
 
@@ -60,7 +69,8 @@ PickShape SamplingInputs::upload(std::span<const HeadRow> rows, int64_t padded_r
   return {.takes_greatest = num_greedy > 0,
           .draws = num_draws > 0,
           .max_adjustments = num_adjustments > 0 ? max_adjustments_ : 0,
-          .masks = masks};
+          .masks = masks,
+          .draws_from_many = from_many};
 }
 
 // The size is part of a plan's key and never shrinks, so no plan that points into the old memory runs again.
@@ -91,7 +101,7 @@ ops::AdjustLogits SamplingInputs::adjust(const Tensor& logits, const Tensor& out
 }
 
 ops::SampleTokens SamplingInputs::draw(const Tensor& logits, const Tensor& positions, const Tensor& out) const {
-  const auto of_rows = [&](DType dtype, size_t offset) { return rows_.column<Row>(dtype, offset, logits.shape[0]); };
+  const auto of_rows = [&](DType dtype, size_t offset) { return rows_.column<Row>(dtype, offset, out.shape[0]); };
   return {.logits = logits,
           .temperature = of_rows(kFloat32, offsetof(Row, temperature)),
           .min_p = of_rows(kFloat32, offsetof(Row, min_p)),

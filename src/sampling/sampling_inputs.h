@@ -12,6 +12,7 @@ struct PickShape {
   bool draws = false;
   int64_t max_adjustments = 0;  ///< 0 if no logit is adjusted.
   bool masks = false;
+  bool draws_from_many = false;  ///< Some row's draw depends on more logits than bounds could single out.
 
   auto operator<=>(const PickShape&) const = default;
 };

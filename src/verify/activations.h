@@ -14,6 +14,7 @@ class Activations final : public SequenceObserver {
 
   void observe(const ObservedCall& observed) override;
   bool has_seen_enough() const override { return !are_finite; }
+  bool reads_logits() const override { return true; }
 
   /// Each is [positions, width].
   std::vector<std::vector<float>> layers;

@@ -1,6 +1,7 @@
 #include "verify/call_checker.h"
 
 #include "ops/fused/conv_delta_rule_norm.h"
+#include "ops/fused/linear_pick.h"
 #include "ops/fused/rope_cache_attention.h"
 #include "selection/host_mirror.h"
 #include "verify/allowed_error.h"
@@ -59,6 +60,29 @@ void recall_from_own_convolution(const Call& got, const Call& expected) {
   fill_outputs(args.delta_rule(), std::byte{0}, *host_device().create_stream());  // The norm reads rows of padding.
   run_reference(args.delta_rule());
   run_reference(args.norm());
+}
+
+/// Logits that are right may still break a near tie the other way. So a greedy pick is also right if the reference puts
+/// its logit as close to the greatest as the picked logit must be.
+void accept_near_ties(const Call& got, const Call& expected) {
+  const auto& args = expected.args<ops::LinearPick>();
+  const double allowed = allowed_error(expected, args.picked_logits).of_element.relative;
+  const Buffer results = host_device().allocate(2 * sizeof(int64_t));
+  for (int64_t row = 0; row < args.tokens.numel() && !args.temperature; ++row) {
+    const int64_t token = get_int(got.args<ops::LinearPick>().tokens, row);
+    if (token < 0 || token >= args.num_tokens) continue;
+    Buffer memory;
+    const ops::LinearPick alone{
+        .input = args.input.narrow(0, row, 1),
+        .weight = unpacked_rows(args.weight, token, 1, memory),
+        .num_tokens = 1,
+        .soft_cap = args.soft_cap,
+        .tokens = Tensor::contiguous(host_device(), results.data(), DType::kInt64, {1}),
+        .picked_logits = Tensor::contiguous(host_device(), results.data() + sizeof(int64_t), args.input.dtype, {1})};
+    run_reference(alone);
+    const double greatest = get(args.picked_logits, row);
+    if (greatest - get(alone.picked_logits, 0) <= allowed * std::abs(greatest)) set_int(args.tokens, row, token);
+  }
 }
 
 /// "element [1, 3] is inf", for the first that is not finite in `tensor` and, if that is given, was finite `before`.
@@ -132,6 +156,7 @@ void CallChecker::observe(const ObservedCall& observed) {
   fill_outputs(expected, conformance::kPoison, *host_device().create_stream());
   got.name() == ops::ConvDeltaRuleNorm::kName ? recall_from_own_convolution(got, expected) : run_reference(expected);
   if (rotates(got)) attend_to_own_rotation(got, expected);
+  if (got.name() == ops::LinearPick::kName) accept_near_ties(got, expected);
 
   ++tallies[{std::string(got.name()), observed.provider->name}].calls;
   std::optional<Fault> fault = find_non_finite(given, expected, step.num_tokens);

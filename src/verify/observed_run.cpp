@@ -19,6 +19,7 @@ Answer run_observed(EngineOptions options, const Request& request, SequenceObser
   SamplingParams params{.max_tokens = request.max_tokens, .ignore_eos = true};
   if (request.scores_prompt) params.prompt_logprobs = 0;
   check_request(request.prompt, params, worker.model().traits().vocab_size, worker.limits().max_model_len);
+  if (observer.reads_logits()) worker.model().drop_int8_head();
   worker.load(options, options.on_warning);
   worker.plans().observe_calls(observer);
 

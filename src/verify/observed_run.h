@@ -19,6 +19,8 @@ class SequenceObserver : public CallObserver {
   };
 
   virtual bool has_seen_enough() const { return false; }
+  /// Whether the head must write all its logits, even where only the greatest counts.
+  virtual bool reads_logits() const { return false; }
 
   Step step;
 };

@@ -119,7 +119,7 @@ void ModelRig::make_batch() {
 void ModelRig::record(Recorder& recorder, bool has_adapters) const {
   const Tensor hidden = recorder.temporary(model.dtype(), {logits_.shape[0], model.traits().hidden_size});
   model.forward(recorder, batch_, hidden, has_adapters ? token_slots_ : Tensor());
-  recorder.call(ops::Copy{logits_, model.model().logits(recorder, hidden)});
+  recorder.call(ops::Copy{logits_, model.model().head().logits(recorder, hidden)});
 }
 
 std::vector<std::string_view> ModelRig::calls(bool has_adapters) {

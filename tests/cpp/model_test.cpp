@@ -36,7 +36,7 @@ class CanonicalCalls : public testing::Test {
     const Tensor hidden = recorder.temporary(traits.dtype, {shape.tokens, traits.hidden_size});
     model.forward(recorder, batch, hidden);
     const auto task = is_decode ? HeadShape::Task::kPickAfterEach : HeadShape::Task::kPickAfterLast;
-    sampler.record(recorder, {.task = task, .rows = 3}, model, hidden, inputs.input_offsets(3),
+    sampler.record(recorder, {.task = task, .rows = 3}, model.head(), {}, hidden, inputs.input_offsets(3),
                    inputs.draw_positions(3));
 
     Names names;

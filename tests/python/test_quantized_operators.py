@@ -138,3 +138,13 @@ def test_real_experts_give_a_token_the_same_bits_in_any_batch(device, kind):
     assert out.isfinite().all()
     for rows in (1, 2, 3, 40, 100, 200, 300):
         assert_same_bits(last(rows), out[-rows:])
+
+
+def test_round_rows_to_int8(rand, provider):
+    x = rand(9, 300)
+    codes, measures = ops.round_rows_to_int8(x, None, None, provider=provider)
+    wide = x.cpu().float()
+    scales = wide.abs().amax(1, keepdim=True) / 127
+    assert torch.equal(codes.cpu(), (wide / scales).round().to(torch.int8))
+    expected = torch.stack([scales[:, 0], (wide - scales * codes.cpu()).norm(dim=1), wide.norm(dim=1)], 1)
+    torch.testing.assert_close(measures.cpu(), expected, rtol=1e-4, atol=0)

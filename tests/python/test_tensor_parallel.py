@@ -106,12 +106,24 @@ def test_ranks_give_the_tokens_and_logprobs_of_transformers(open_ranks, tmp_path
     judge.set_experts_implementation("eager")  # The default takes no odd width.
     assert_right_in_float32(judge, results)
     assert llm._engine.stats().num_preemptions > 0
+    # Without log-probabilities, each rank picks among its own tokens.
+    assert tokens_of(generate(llm, prompts, 20, logprobs=None, prompt_logprobs=None)) == tokens_of(results)
 
     settings = {"temperature": 0.8, "top_k": 30, "seed": 3, "repetition_penalty": 1.3, "prompt_logprobs": None}
     alone = open_llm(tmp_path, device)
     assert tokens_of(generate(llm, prompts, **settings)) == tokens_of(generate(alone, prompts, **settings))
     with pytest.raises(ValueError, match="token id 1031, outside the vocabulary"):
         generate(llm, {"prompt_token_ids": [1031]})
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_ranks_break_a_tie_for_the_first_token_and_never_pick_their_padding(open_ranks, tmp_path, device, sign):
+    save_checkpoint(tmp_path, "llama", **UNEVEN)
+    weights = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    weights["lm_head.weight"][:] = sign * weights["lm_head.weight"][0]  # One sign puts every logit below padding's 0.
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    results = generate(open_ranks(tmp_path, device), random_prompts(3, 9), 4, logprobs=None, prompt_logprobs=None)
+    assert tokens_of(results) == [[0] * 4] * 2
 
 
 def test_bfloat16_ranks_err_no_more_than_transformers_and_trace_their_collectives(

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import tenon
-from support import FAMILIES, run_tenon
+from support import FAMILIES, run_tenon, save_checkpoint
 from tenon._cli import _app
 from tenon._verify.comparison import compare
 from tenon._verify.judges import Activations, Run
@@ -139,6 +139,16 @@ def test_no_false_alarm_on_the_native_providers(run, checkpoints, family, dtype)
     )
     assert report["ok"], report
     assert [stage["layer"] for stage in report["stages"]] == [0, 1, 2, None]
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_no_false_alarm_on_a_screened_head(run, tmp_path):
+    model = save_checkpoint(tmp_path / "model", "llama", vocab_size=9001)
+    report = run("verify", "--model", model, "--dtype=bfloat16", "--strict")
+    assert report["ok"], report
+    assert "linear_pick" in {row["op"] for row in report["checked"]}
+    report = run("verify", "--model", model, "--dtype=bfloat16", "--against=transformers")
+    assert report["ok"], report
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -35,6 +35,8 @@ class Projection {
   Tensor operator()(CallSink& sink, const Tensor& input, const Tensor& out) const;
   /// Writes the weight's `rows` to `out`, as an embedding does.
   void look_up(CallSink& sink, const Tensor& rows, const Tensor& out) const;
+  /// Null unless it is one matrix that is not quantised.
+  const Tensor* plain_weight() const { return matrices_.size() == 1 ? matrices_.front().plain : nullptr; }
 
  private:
   /// Neighbouring modules that are stored alike, as one matrix.

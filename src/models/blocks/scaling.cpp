@@ -1,7 +1,6 @@
 #include "models/blocks/scaling.h"
 
 #include "ops/mul.h"
-#include "ops/tanh.h"
 
 namespace tenon {
 
@@ -12,14 +11,6 @@ void scale(CallSink& sink, const Tensor& values, double factor) {
 
 void scale_embeddings(CallSink& sink, const Tensor& embeddings, int64_t width) {
   scale(sink, embeddings, rounded(embeddings.dtype, std::sqrt(static_cast<double>(width))));
-}
-
-Tensor soft_cap(CallSink& sink, const Tensor& logits, double cap) {
-  if (cap == 0) return logits;
-  scale(sink, logits, 1 / cap);
-  sink.call(ops::Tanh{logits, logits});
-  scale(sink, logits, cap);
-  return logits;
 }
 
 }  // namespace tenon

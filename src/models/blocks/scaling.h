@@ -11,7 +11,4 @@ void scale(CallSink& sink, const Tensor& values, double factor);
 /// Multiplies by the square root of `width`, after rounding that to the dtype.
 void scale_embeddings(CallSink& sink, const Tensor& embeddings, int64_t width);
 
-/// cap * tanh(logits / cap), and returns `logits`. A cap of 0 means none.
-Tensor soft_cap(CallSink& sink, const Tensor& logits, double cap);
-
 }  // namespace tenon

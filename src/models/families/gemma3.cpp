@@ -29,8 +29,7 @@ class Gemma final : public Decoder {
  public:
   Gemma(const Blueprint& blueprint, const GemmaConfig& config)
       : Decoder(blueprint, config.max_positions()),
-        logit_cap_(blueprint.settings.positive("final_logit_softcapping", 0)),
-        vocabulary_(root(), blueprint.settings),
+        vocabulary_(root(), blueprint.settings, blueprint.settings.positive("final_logit_softcapping", 0)),
         final_norm_(root() / "model.norm", blueprint.settings, NormWeight::kOnePlus) {
     const Settings& settings = blueprint.settings;
     const Tensor* full_rope = declare_rope_table(root(), config.full_rope);
@@ -59,9 +58,7 @@ class Gemma final : public Decoder {
     final_norm_(sink, x).computed(sink);
   }
 
-  Tensor logits(CallSink& sink, const Tensor& hidden) const override {
-    return soft_cap(sink, vocabulary_.logits(sink, hidden), logit_cap_);
-  }
+  const LmHead& head() const override { return vocabulary_; }
 
  private:
   struct Layer {
@@ -73,7 +70,6 @@ class Gemma final : public Decoder {
     RmsNorm after_mlp;
   };
 
-  double logit_cap_;
   Vocabulary vocabulary_;
   RmsNorm final_norm_;
   std::vector<Layer> layers_;

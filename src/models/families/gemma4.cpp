@@ -228,8 +228,7 @@ class Gemma4 final : public Decoder {
  public:
   Gemma4(const Blueprint& blueprint, const Gemma4Config& config)
       : Decoder(blueprint, config.max_positions),
-        logit_cap_(blueprint.settings.positive("final_logit_softcapping", 0)),
-        vocabulary_(root(), blueprint.settings),
+        vocabulary_(root(), blueprint.settings, blueprint.settings.positive("final_logit_softcapping", 0)),
         final_norm_(root() / "model.norm", blueprint.settings) {
     const Settings& settings = blueprint.settings;
     if (settings.count("hidden_size_per_layer_input", 0) > 0)
@@ -281,9 +280,7 @@ class Gemma4 final : public Decoder {
     sink.set_layer({});
   }
 
-  Tensor logits(CallSink& sink, const Tensor& hidden) const override {
-    return soft_cap(sink, vocabulary_.logits(sink, hidden), logit_cap_);
-  }
+  const LmHead& head() const override { return vocabulary_; }
 
  private:
   struct Layer {
@@ -297,7 +294,6 @@ class Gemma4 final : public Decoder {
     const Tensor* scalar;
   };
 
-  double logit_cap_;
   Vocabulary vocabulary_;
   RmsNorm final_norm_;
   std::optional<LayerEmbeddings> layer_embeddings_;

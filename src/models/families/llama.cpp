@@ -33,7 +33,7 @@ class Llama final : public Decoder {
     final_norm_(sink, x).computed(sink);
   }
 
-  Tensor logits(CallSink& sink, const Tensor& hidden) const override { return vocabulary_.logits(sink, hidden); }
+  const LmHead& head() const override { return vocabulary_; }
 
  private:
   struct Layer {

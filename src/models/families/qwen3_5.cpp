@@ -154,7 +154,7 @@ class Qwen35 final : public Decoder {
     final_norm_(sink, x).computed(sink);
   }
 
-  Tensor logits(CallSink& sink, const Tensor& hidden) const override { return vocabulary_.logits(sink, hidden); }
+  const LmHead& head() const override { return vocabulary_; }
   const MtpHead* mtp() const override { return mtp_ ? &*mtp_ : nullptr; }
 
  private:

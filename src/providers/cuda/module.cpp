@@ -19,6 +19,7 @@ void add_ggml_mma(Registry& registry);
 void add_ggml_packing(Registry& registry);
 void add_linear_mma(Registry& registry);
 void add_linear_mma_tiled(Registry& registry);
+void add_linear_pick(Registry& registry);
 void add_linear_wgmma(Registry& registry);
 void add_linear_wgmma_streaming(Registry& registry);
 void add_quantized_float8_tiles(Registry& registry);
@@ -57,6 +58,7 @@ void tenon_register(tenon::Registry& registry) {
     add_gated_delta_rule_mma(registry);
     add_ggml_mma(registry);
     add_ggml_packing(registry);
+    add_linear_pick(registry);
   }
   add_listed_kernels(registry);
 }

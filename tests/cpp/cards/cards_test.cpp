@@ -6,6 +6,7 @@
 #include "ops/fused/add_norm_linear.h"
 #include "ops/fused/conv_delta_rule_norm.h"
 #include "ops/fused/ggml_projection.h"
+#include "ops/fused/linear_pick.h"
 #include "ops/fused/quantized_projection.h"
 #include "ops/fused/rope_cache_attention.h"
 #include "ops/fused/routed_experts.h"
@@ -105,6 +106,16 @@ class Step {
     project(m_.heads * m_.head_dim, m_.hidden);
     norm_and_project(m_.experts > 0 ? m_.experts : m_.inner, /*gated=*/m_.experts == 0);
     if (m_.experts == 0) project(m_.inner, m_.hidden);
+  }
+
+  void greedy_pick() {
+    call(ops::LinearPick{.input = rows(m_.hidden),
+                         .weight = tensor({m_.vocabulary, m_.hidden}),
+                         .codes = tensor({m_.vocabulary, m_.hidden}, kInt8),
+                         .measures = tensor({m_.vocabulary, ops::RoundRowsToInt8::kMeasures}, kFloat32),
+                         .num_tokens = m_.vocabulary,
+                         .tokens = tensor({tokens_}, kInt64),
+                         .picked_logits = tensor({tokens_})});
   }
 
   void decode(int64_t keys, DType cached = kBFloat16) {
@@ -313,6 +324,11 @@ TEST(Card, GivesProductsTheirKernels) {
   // Large weights are coded, and small ones are left to the kernels with the least latency.
   expect_pins({kLlama, kQwen35, kGemma3}, &Step::products, {{{1, 2}, false, streaming, few_rows}});
   expect_pins({kQwen3, kQwen3Moe, kSmolLm2}, &Step::layer_products, {{{1, 2}, false, few_rows, few_rows}});
+}
+
+TEST(Card, ScreensTheHeadForAFewRows) {
+  expect_pins({kQwen3, kLlama, kSmolLm2, kGemma3}, &Step::greedy_pick,
+              {{{1, 8}, true, "pick_candidate_kernel", "pick_candidate_kernel"}});
 }
 
 TEST(Card, GivesPrefillAttentionItsKernels) {
