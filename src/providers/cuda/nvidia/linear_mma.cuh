@@ -3,29 +3,8 @@
 #include "ops/linear.h"
 #include "providers/cuda/nvidia/mma.cuh"
 
-// Shared by the mma.sync GEMMs, above all the order of summation that makes them batch-invariant. K ("depth") is cut
-// into slices of 32 ("turns"), and slice i is added to accumulator i % 8 (a "chain"). At the end the 8 accumulators are
-// added to the bias in order. The kernel for few rows gives each chain a warp, which is an interleaved split-K within
-// the block. The kernel for many rows computes the chains one after another.
-//
-// An mma fragment wants scattered elements of K in each lane, but a lane loads 8 consecutive ones with one 16-byte
-// load. That permutes K within a slice, equally for weights and activations, so their product is unchanged and no
-// ldmatrix is needed.
+// What the dense 16-bit GEMMs need of a call, and the parameters that they share.
 namespace tenon::cuda {
-
-constexpr int kChains = 8;
-constexpr int kLaneDepth = 8;
-constexpr int kLanesInRow = 4;
-constexpr int kTurnDepth = kLanesInRow * kLaneDepth;
-constexpr int kStepDepth = kChains * kTurnDepth;
-
-/// Adds one 32-wide slice of K to a 16 x 8 accumulator. `upper` is this lane's 16 bytes of activations from rows 0 to
-/// 7, and `lower` from rows 8 to 15.
-template <class T>
-__device__ void multiply_turn(float (&sums)[4], const uint4& upper, const uint4& lower, const uint4& weights) {
-  mma<T>(sums, {upper.x, lower.x, upper.y, lower.y}, weights.x, weights.y);
-  mma<T>(sums, {upper.z, lower.z, upper.w, lower.w}, weights.z, weights.w);
-}
 
 inline Refusal refusal_for_tensor_cores(const ops::Linear& args) {
   if (args.out.dtype == DType::kFloat32) return "is for float16 and bfloat16";
@@ -66,7 +45,7 @@ struct ProductParams {
   int rows;
   int columns;
   int depth;
-  bool gated;  ///< The block's two tiles are then the gate and the up rows of the same 8 columns.
+  bool gated;  ///< The weights then have the rows of `columns` gates, and after them as many up rows.
   Activation activation;
   bool immutable_weight;
 };

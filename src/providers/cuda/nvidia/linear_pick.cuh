@@ -10,6 +10,9 @@ namespace tenon::cuda {
 constexpr int kMostPickedRows = ops::LinearPick::kMostScreenedRows;
 constexpr int kBoundedTokens = 16;  // By a block at once.
 constexpr int kGradeBits = 16;
+constexpr int kLanesInRow = 4;  // Of an mma fragment.
+constexpr int kLaneDepth = 8;   // The elements in one load.
+constexpr int kTurnDepth = kLanesInRow * kLaneDepth;
 
 /// How one row picks, as far as the bounds must know.
 struct PickRule {

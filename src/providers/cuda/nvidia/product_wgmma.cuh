@@ -2,9 +2,9 @@
 
 #include "providers/cuda/nvidia/gated_pair.cuh"
 
-// The main loop of large GEMMs on Hopper: persistent and warp-specialised. Each SM has one block, which works through
-// output tiles of 128 x 256. The first warpgroup is the producer, and fills a four-stage pipeline in shared memory. Two
-// consumer warpgroups run wgmma on 64 rows each.
+// The main loop of experts' GEMMs on Hopper: persistent and warp-specialised. Each SM has one block, which works
+// through output tiles of 128 x 256. The first warpgroup is the producer, and fills a four-stage pipeline in shared
+// memory. Two consumer warpgroups run wgmma on 64 rows each.
 //
 // The epilogue overlaps the main loop. A finished tile is rounded to 16 bits and kept in registers, and its activation
 // and stores are spread over the first K steps of the next tile.
@@ -36,8 +36,8 @@ struct Shared {
   Ring<kStages> ring;
 };
 
-inline Grid whole_gpu(size_t shared_bytes, int cluster_blocks = 1) {
-  return {static_cast<unsigned>(traits().multiprocessors / cluster_blocks * cluster_blocks), kThreads, shared_bytes};
+inline Grid whole_gpu(size_t shared_bytes) {
+  return {static_cast<unsigned>(traits().multiprocessors), kThreads, shared_bytes};
 }
 
 /// Where a thread's two rows of a tile go.
@@ -48,9 +48,8 @@ struct Target {
   float scales[2] = {1, 1};
 };
 
-/// One consumer thread. For each tile it calls `start` and `finish`, or else `skip`, and at the end `flush`. `kBlocks`
-/// is the number of blocks in the cluster that multicast into each stage.
-template <class T, bool kGated, int kBlocks = 1>
+/// One consumer thread. For each tile it calls `start` and `finish`, or else `skip`, and at the end `flush`.
+template <class T, bool kGated>
 class Consumer {
  public:
   __device__ Consumer(Shared& shared, int depth, Activation activation)
@@ -73,7 +72,7 @@ class Consumer {
     for (int i = kLeastSteps; i < steps_; ++i) multiply(/*is_first=*/false);
     await_products<0>();
     settle(sums_);
-    shared_.ring.release<kBlocks>(step_ - 1);
+    shared_.ring.release(step_ - 1);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       held_[i] = pack_pair<T>(sums_[2 * i] * target.scales[i % 2], sums_[2 * i + 1] * target.scales[i % 2]);
@@ -86,7 +85,7 @@ class Consumer {
     for (int i = 0; i < steps_; ++i, ++step_) {
       shared_.ring.await_full(step_);
       __syncwarp();
-      shared_.ring.release<kBlocks>(step_);
+      shared_.ring.release(step_);
     }
   }
 
@@ -112,7 +111,7 @@ class Consumer {
     commit_products();
     if (!is_first) {
       await_products<1>();
-      shared_.ring.release<kBlocks>(step_ - 1);
+      shared_.ring.release(step_ - 1);
     }
     ++step_;
   }
