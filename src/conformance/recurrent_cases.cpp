@@ -74,7 +74,9 @@ void add_delta_rules(std::vector<Case>& cases) {
   for (const Ragged& batch : batches()) {
     for (const DeltaHeads& heads :
          {DeltaHeads{1, 2, 128, 128, false}, DeltaHeads{1, 1, 128, 128, true}, DeltaHeads{2, 4, 16, 8, false},
-          DeltaHeads{1, 1, 40, 72, false}, DeltaHeads{1, 3, 5, 70, true, true}}) {
+          DeltaHeads{1, 1, 40, 72, false}, DeltaHeads{1, 3, 5, 70, true, true},
+          // Enough heads for a GPU's block to take three, or two.
+          DeltaHeads{10, 30, 8, 120, false, true}, DeltaHeads{10, 20, 8, 120, false, true}}) {
       const auto make = [=](Operands& o) {
         const Dims keys = {1, batch.tokens(), heads.keys, heads.key_dim};
         const Dims values = {1, batch.tokens(), heads.values, heads.value_dim};
@@ -123,7 +125,8 @@ void add_fused_steps(std::vector<Case>& cases) {
   constexpr double kRoundings = 2;
   for (const Ragged& batch :
        {Ragged{"decodes", {1, 1, 1}, {2, -1, 0}, {}, 3},
-        Ragged{"drafts", {1, 0, 4, 2}, {0, -1, 1, -1}, {{0, 0}, {1, 2}, {2, 3}, {4, 1}, {6, 4}}, 5}}) {
+        Ragged{"drafts", {1, 0, 4, 2}, {0, -1, 1, -1}, {{0, 0}, {1, 2}, {2, 3}, {4, 1}, {6, 4}}, 5},
+        Ragged{"many drafts", {11, 3}, {0, 1}, {{0, 0}, {7, 2}, {8, 3}, {10, 4}, {13, 1}}, 5}}) {
     for (const auto& [heads, width] : {std::pair(DeltaHeads{2, 6, 128, 128, false}, 4),
                                        {DeltaHeads{2, 2, 128, 128, false}, 4},
                                        {DeltaHeads{3, 6, 20, 70, false}, 3},

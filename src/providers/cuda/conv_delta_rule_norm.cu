@@ -18,7 +18,7 @@ struct ConvDeltaRuleNorm : DecodeKernel {
   void run(const Op& args, const Launch& launch) const {
     visit_float_type(args.x.dtype, [&](auto element) {
       using T = decltype(element);
-      launch_kernel(conv_delta_rule_norm_kernel<T, OneBlock>, grid<OneBlock>(args), launch, params<T>(args));
+      launch_kernel(conv_delta_rule_norm_kernel<T, OneBlock>, grid<T, OneBlock>(args), launch, params<T>(args));
     });
   }
 };

@@ -17,7 +17,8 @@ constexpr int kValueDim = 128;
 constexpr int kThreads = 2 * kKeyDim;  // One for each channel of the query and key. Then half take a value, and half z.
 constexpr int kChannels = 2 * kKeyDim + kValueDim;
 constexpr int kGroups = kThreads / kRowLanes;
-constexpr int kMostTokens = 16;  // Of a sequence. Each costs two barriers and a trip to memory.
+constexpr int kMostTokens = 16;   // Of a sequence.
+constexpr int kTokensAtOnce = 8;  // They share the barriers and the trip to memory.
 static_assert(kThreads == 2 * kValueDim && kValueDim == kNormLanes * kNormRun && kWidth == Quad::kSize);
 
 template <class T>
@@ -29,6 +30,7 @@ struct Params {
   float epsilon;
   unsigned* tickets;  ///< [sequences, key heads]
   int key_heads;
+  int tokens_at_once;
   bool loads_early;
 };
 
@@ -36,10 +38,17 @@ struct alignas(Quad) Shared {
   // The convolution's weights and last tokens are here because the state fills the registers.
   Quad taps[kChannels];
   Quad windows[kChannels];
+  bool writes_keys;
+};
+
+/// Dynamic shared memory has one for each token that is taken at once.
+template <class T>
+struct alignas(Quad) SharedToken {
   float mixed[kChannels];  ///< The query, the key and the value.
   float outputs[kValueDim];
+  T inputs[kChannels + kValueDim];  ///< Of the convolution, and then z.
   Gates gates;
-  bool writes_keys;
+  int slot;
 };
 
 /// One channel of the convolution. One that does not exist is all zeros.
@@ -62,27 +71,39 @@ struct Channel {
     return window;
   }
 
-  __device__ void take_in(Shared& shared, float input) const {
+  __device__ void convolve(const Shared& shared, SharedToken<T>* tokens, int count) const {
     const Quad taps = shared.taps[place];
     Quad window = shared.windows[place];
-    float sum = 0;
+#pragma unroll 1
+    for (int t = 0; t < count; ++t) {
+      slide(window, tokens[t]);
+      float sum = 0;
 #pragma unroll
-    for (int tap = 0; tap < kWidth; ++tap) {
-      window.set(tap, tap + 1 < kWidth ? window[tap + 1] : input);
-      sum = fmaf(taps[tap], window[tap], sum);
+      for (int tap = 0; tap < kWidth; ++tap) sum = fmaf(taps[tap], window[tap], sum);
+      tokens[t].mixed[place] = round_to<T>(silu(sum));
     }
-    shared.windows[place] = window;
-    shared.mixed[place] = round_to<T>(silu(sum));
   }
 
-  __device__ void write(const Convolution<T>& convolution, const Shared& shared, int token, int slot) const {
-    if (!exists) return;
-    const Quad window = shared.windows[place];
-    convolution.out[token][index] = static_cast<T>(shared.mixed[place]);
+  /// Moves the window in shared memory past a token. If this block `writes`, it stores that and the token's result.
+  __device__ void finish(const Convolution<T>& convolution, Shared& shared, const SharedToken<T>& token, int row,
+                         bool writes) const {
+    Quad window = shared.windows[place];
+    slide(window, token);
+    shared.windows[place] = window;
+    if (!exists || !writes) return;
+    convolution.out[row][index] = static_cast<T>(token.mixed[place]);
+    const int slot = token.slot;
 #pragma unroll
     for (int tap = 0; tap + 1 < kWidth; ++tap) {
       if (slot >= 0 && tap >= convolution.first_tap)
         convolution.kept(slot, tap)[index] = static_cast<T>(window[tap + 1]);
+    }
+  }
+
+  __device__ void slide(Quad& window, const SharedToken<T>& token) const {
+#pragma unroll
+    for (int tap = 0; tap < kWidth; ++tap) {
+      window.set(tap, tap + 1 < kWidth ? window[tap + 1] : static_cast<float>(token.inputs[place]));
     }
   }
 
@@ -99,23 +120,24 @@ class State {
     for_each_stored(slot, [&](KeyVector& row, const float* stored) { row.load(stored, rule.key_dim); });
   }
 
-  /// From shared.mixed and shared.gates to shared.outputs.
-  __device__ void take_in(Shared& shared, int slot) {
+  /// From the token's mixed channels and gates to its outputs.
+  __device__ void take_in(SharedToken<T>& shared) {
     KeyVector vector;
     vector.load(shared.mixed + kKeyDim);
     vector.rescale(1, /*normalizes=*/true);
-#pragma unroll
-    for (int n = 0; n < kGroupRows; ++n) rows_[n].take_in(vector, shared.mixed[2 * kKeyDim + row(n)], shared.gates);
-    vector.load(shared.mixed);
-    vector.rescale(rule_.scale, /*normalizes=*/true);
-    float outputs[kGroupRows];
-#pragma unroll
-    for (int n = 0; n < kGroupRows; ++n) outputs[n] = round_to<T>(rows_[n].dot(vector));
+    const RowProducts recalled = recall(rows_, vector).reduced();
 #pragma unroll
     for (int n = 0; n < kGroupRows; ++n) {
-      if (threadIdx.x % kRowLanes == 0) shared.outputs[row(n)] = outputs[n];
+      linear_attention::take_in(rows_[n], vector, recalled.of_row[n], shared.mixed[2 * kKeyDim + row(n)], shared.gates);
     }
-    for_each_stored(slot, [&](const KeyVector& row, float* stored) { row.store(stored, rule_.key_dim); });
+    for_each_stored(shared.slot, [&](const KeyVector& row, float* stored) { row.store(stored, rule_.key_dim); });
+    vector.load(shared.mixed);
+    vector.rescale(rule_.scale, /*normalizes=*/true);
+    const RowProducts outputs = read_out(rows_, vector).reduced();
+#pragma unroll
+    for (int n = 0; n < kGroupRows; ++n) {
+      if (threadIdx.x % kRowLanes == 0) shared.outputs[row(n)] = round_to<T>(outputs.of_row[n]);
+    }
   }
 
  private:
@@ -143,10 +165,8 @@ class State {
 
 /// The whole warp must call it.
 template <class Team>
-__device__ float normed_output(const Shared& shared, int channel, int value_dim, float epsilon) {
-  const auto output_at = [&](int row) {
-    return Team::in_block(row / (kValueDim / Team::kBlocks), shared.outputs) + row;
-  };
+__device__ float normed_output(const float* outputs, int channel, int value_dim, float epsilon) {
+  const auto output_at = [&](int row) { return Team::in_block(row / (kValueDim / Team::kBlocks), outputs) + row; };
   const float* const run = output_at(static_cast<int>(threadIdx.x % kNormLanes) * kNormRun);
   const float output = *output_at(channel);
   float squares = 0;
@@ -158,10 +178,12 @@ __device__ float normed_output(const Shared& shared, int channel, int value_dim,
 template <class T, class Team>
 __global__ void __launch_bounds__(kThreads, Team::kBlocks == 1 ? 2 : 3) conv_delta_rule_norm_kernel(const Params<T> p) {
   __shared__ Shared shared;
+  extern __shared__ Quad shared_tokens[];
+  auto* const tokens = reinterpret_cast<SharedToken<T>*>(shared_tokens);
   const DeltaRule<T>& rule = p.rule;
   const Convolution<T>& convolution = p.convolution;
   const int head = static_cast<int>(blockIdx.x / Team::kBlocks);
-  const bool leads = blockIdx.x % Team::kBlocks == 0;
+  const auto rank = static_cast<int>(blockIdx.x % Team::kBlocks);
   const int key_head = head / rule.heads_per_key;
   const int sequence = static_cast<int>(blockIdx.y);
   const int thread = static_cast<int>(threadIdx.x);
@@ -183,35 +205,59 @@ __global__ void __launch_bounds__(kThreads, Team::kBlocks == 1 ? 2 : 3) conv_del
   shared.taps[query_or_key.place] = taps[0], shared.windows[query_or_key.place] = windows[0];
   if (half == 0) shared.taps[value.place] = taps[1], shared.windows[value.place] = windows[1];
 
-  for (int token = begin; token < end; ++token) {
-    const int slot = rule.slots.after(sequence, token);
-    const T* const second_input =
-        half == 0 ? convolution.x[token] + value.index : p.z[token] + head * rule.value_dim + i;
+  for (int first = begin; first < end; first += p.tokens_at_once) {
+    const int count = min(p.tokens_at_once, end - first);
+    const int own_token = kThreads - 1 - thread;  // The last threads each take a token's gates.
+    const int own_row = first + min(own_token, count - 1);
+    const int slot = rule.slots.after(sequence, own_row);
+    const T* const inputs = convolution.x[first] + query_or_key.index;
+    const T* const second_inputs =
+        half == 0 ? convolution.x[first] + value.index : p.z[first] + head * rule.value_dim + i;
+    const int64_t second_stride = half == 0 ? convolution.x.stride : p.z.stride;
     await_earlier_kernels();  // Inside the loop, so that all that the compiler hoists comes before it.
-    const float input = query_or_key.exists ? static_cast<float>(convolution.x[token][query_or_key.index]) : 0;
-    const float value_or_z = i < rule.value_dim ? static_cast<float>(*second_input) : 0;
-    if (thread == kThreads - 1) shared.gates = rule.gates(gating, rule.a[token][head], rule.b[token][head]);
-    query_or_key.take_in(shared, input);
-    if (half == 0) value.take_in(shared, value_or_z);
+    const T a = rule.a[own_row][head];
+    const T b = rule.b[own_row][head];
+    const auto load = [&](int t) {
+      const T zero = static_cast<T>(0.0F);
+      return Pack<T, 2>{query_or_key.exists ? inputs[t * convolution.x.stride] : zero,
+                        i < rule.value_dim ? second_inputs[t * second_stride] : zero};
+    };
+    const auto keep = [&](int t, const Pack<T, 2>& both) {
+      tokens[t].inputs[thread] = both.values[0], tokens[t].inputs[kThreads + thread] = both.values[1];
+    };
+    const Pack<T, 2> of_first = load(0);
+#pragma unroll 4
+    for (int t = 1; t < count; ++t) keep(t, load(t));
+    keep(0, of_first);
+    if (own_token < count) tokens[own_token].gates = rule.gates(gating, a, b), tokens[own_token].slot = slot;
+    query_or_key.convolve(shared, tokens, count);
+    if (half == 0) value.convolve(shared, tokens, count);
     __syncthreads();
 
     // Every thread has used what it read of the convolution's state, so the ticket needs no fence.
-    const bool takes_ticket = thread == 0 && token == begin;
+    const bool takes_ticket = thread == 0 && first == begin;
     const auto last_ticket = static_cast<unsigned>(rule.heads_per_key * Team::kBlocks - 1);
-    unsigned ticket = leads ? last_ticket : 0;
+    unsigned ticket = rank == 0 ? last_ticket : 0;
     if (takes_ticket && rule.heads_per_key > 1)
       ticket = atomicInc(p.tickets + sequence * p.key_heads + key_head, last_ticket);
-    state.take_in(shared, slot);
+#pragma unroll 1
+    for (int t = 0; t < count; ++t) state.take_in(tokens[t]);
     if (takes_ticket) shared.writes_keys = ticket == last_ticket;
     Team::meet();
 
-    if (leads && half == 1) {
-      const float result = normed_output<Team>(shared, i, rule.value_dim, p.epsilon) * norm_weight * silu(value_or_z);
-      if (i < rule.value_dim) rule.out.at(token, head)[i] = static_cast<T>(result);
+#pragma unroll 1
+    for (int t = 0; t < count; ++t) {
+      const bool leads = t % Team::kBlocks == rank;
+      if (leads && half == 1) {
+        const float result = normed_output<Team>(tokens[t].outputs, i, rule.value_dim, p.epsilon) * norm_weight *
+                             silu(static_cast<float>(tokens[t].inputs[kThreads + thread]));
+        if (i < rule.value_dim) rule.out.at(first + t, head)[i] = static_cast<T>(result);
+      }
+      if (half == 0) value.finish(convolution, shared, tokens[t], first + t, leads);
+      query_or_key.finish(convolution, shared, tokens[t], first + t, shared.writes_keys);
     }
-    if (leads) value.write(convolution, shared, token, slot);
-    if (shared.writes_keys) query_or_key.write(convolution, shared, token, slot);
-    if constexpr (Team::kBlocks > 1) Team::meet();  // The leader has read the others' outputs.
+    // Nothing may be overwritten, and no block may end, until all have read.
+    if (Team::kBlocks > 1 || first + count < end) Team::meet();
   }
   await_earlier_kernels();  // An empty sequence has not waited yet.
 }
@@ -232,10 +278,11 @@ class DecodeKernel : public Kernel<ops::ConvDeltaRuleNorm> {
       : key_heads_(static_cast<int>(args.delta_rule().k.shape[2])), tickets_(args.state_indices.numel() * key_heads_) {}
 
  protected:
-  template <class Team>
+  template <class T, class Team>
   static Grid grid(const Op& args) {
     const auto blocks = static_cast<unsigned>(args.state.shape[1] * Team::kBlocks);
-    return {dim3(blocks, static_cast<unsigned>(args.state_indices.numel())), kThreads};
+    return {dim3(blocks, static_cast<unsigned>(args.state_indices.numel())), kThreads,
+            tokens_at_once(args) * sizeof(SharedToken<T>)};
   }
 
   template <class T>
@@ -247,10 +294,15 @@ class DecodeKernel : public Kernel<ops::ConvDeltaRuleNorm> {
             static_cast<float>(args.epsilon),
             tickets_.data(),
             key_heads_,
+            tokens_at_once(args),
             args.state_indices.immutable};
   }
 
  private:
+  static int tokens_at_once(const Op& args) {
+    return static_cast<int>(std::clamp<int64_t>(args.max_seqlen, 1, kTokensAtOnce));
+  }
+
   int key_heads_;
   Tickets tickets_;
 };

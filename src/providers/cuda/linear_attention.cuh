@@ -139,6 +139,21 @@ __device__ inline float inverse_length(float squares) {
 /// A lane's part of a query, a key or a row of the state. The whole warp must call what sums over the lanes.
 class KeyVector {
  public:
+  KeyVector() = default;
+
+  template <class T>
+  __device__ explicit KeyVector(const Pack<T, Quad::kSize> (&stored)[kQuads]) {
+#pragma unroll
+    for (int i = 0; i < kQuads * Quad::kSize; ++i) {
+      quads_[i / Quad::kSize].set(i % Quad::kSize, stored[i / Quad::kSize][i % Quad::kSize]);
+    }
+  }
+
+  /// The first channel of one of this lane's quads. The lanes take neighbouring quads, so that their loads coalesce.
+  __device__ static int first_of(int quad) {
+    return (quad * kRowLanes + static_cast<int>(threadIdx.x % kRowLanes)) * Quad::kSize;
+  }
+
   /// From floats that are aligned to 16 bytes.
   __device__ void load(const float* source, int size = kKeyDim) {
 #pragma unroll
@@ -164,40 +179,82 @@ class KeyVector {
     }
   }
 
-  __device__ float dot(const KeyVector& other) const {
-    float sums[Quad::kSize] = {};
+  /// This lane's part of a dot product, as kChains chains of multiply-adds. More chains are quicker, and cost
+  /// additions.
+  template <int kChains>
+  __device__ float partial_dot(const KeyVector& other) const {
+    float sums[kChains];
 #pragma unroll
-    for (int n = 0; n < kQuads; ++n) {
-#pragma unroll
-      for (int j = 0; j < Quad::kSize; ++j) sums[j] = fmaf(quads_[n][j], other.quads_[n][j], sums[j]);
+    for (int i = 0; i < kQuads * Quad::kSize; ++i) {
+      const float a = quads_[i / Quad::kSize][i % Quad::kSize];
+      const float b = other.quads_[i / Quad::kSize][i % Quad::kSize];
+      sums[i % kChains] = i < kChains ? a * b : fmaf(a, b, sums[i % kChains]);
     }
-    return warp_reduce<kRowLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]), Sum());
+#pragma unroll
+    for (int chain = 1; chain < kChains; ++chain) sums[0] += sums[chain];
+    return sums[0];
   }
 
   __device__ void rescale(float scale, bool normalizes) {
-    const float squares = dot(*this);
+    const float squares = warp_reduce<kRowLanes>(partial_dot<2>(*this), Sum());
     if (normalizes) scale *= inverse_length(squares);
     for_each(kKeyDim, [&](int /*channel*/, float& element) { element *= scale; });
   }
 
-  /// The delta rule, for a row of the state.
-  __device__ void take_in(const KeyVector& key, float value, const Gates& gates) {
-    const float delta = gates.rate * fmaf(-gates.decay, dot(key), value);
+  /// Becomes `decay * this + delta * key`.
+  __device__ void update(float decay, float delta, const KeyVector& key) {
 #pragma unroll
     for (int n = 0; n < kQuads; ++n) {
 #pragma unroll
-      for (int j = 0; j < Quad::kSize; ++j) quads_[n].set(j, fmaf(quads_[n][j], gates.decay, key.quads_[n][j] * delta));
+      for (int j = 0; j < Quad::kSize; ++j) quads_[n].set(j, fmaf(key.quads_[n][j], delta, quads_[n][j] * decay));
     }
   }
 
  private:
-  /// The lanes take neighbouring quads, so that their loads coalesce.
-  __device__ static int first_of(int quad) {
-    return (quad * kRowLanes + static_cast<int>(threadIdx.x % kRowLanes)) * Quad::kSize;
-  }
-
   Quad quads_[kQuads] = {};
 };
+
+/// Dot products of kRows rows of the state with one vector, of which each lane first has only its own part.
+template <int kRows>
+struct RowProducts {
+  /// Adds up the lanes' parts. The rows' shuffles alternate, and so overlap.
+  __device__ RowProducts reduced() const {
+    RowProducts sums = *this;
+#pragma unroll
+    for (int distance = kRowLanes / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (float& sum : sums.of_row) sum += __shfl_xor_sync(kAllLanes, sum, distance, kWarpSize);
+    }
+    return sums;
+  }
+
+  float of_row[kRows];
+};
+
+template <int kChains, int kRows>
+__device__ RowProducts<kRows> multiply_rows(const KeyVector (&rows)[kRows], const KeyVector& vector) {
+  RowProducts<kRows> products;
+#pragma unroll
+  for (int n = 0; n < kRows; ++n) products.of_row[n] = rows[n].template partial_dot<kChains>(vector);
+  return products;
+}
+
+/// S k. The next token waits for it, so it has the shorter chains.
+template <int kRows>
+__device__ RowProducts<kRows> recall(const KeyVector (&rows)[kRows], const KeyVector& key) {
+  return multiply_rows<2>(rows, key);
+}
+
+/// S q.
+template <int kRows>
+__device__ RowProducts<kRows> read_out(const KeyVector (&rows)[kRows], const KeyVector& query) {
+  return multiply_rows<1>(rows, query);
+}
+
+/// The delta rule, for a row of the state.
+__device__ inline void take_in(KeyVector& row, const KeyVector& key, float recalled, float value, const Gates& gates) {
+  row.update(gates.decay, gates.rate * fmaf(-gates.decay, recalled, value), key);
+}
 
 /// The gated norm's scale, from each lane's sum of squares. The whole warp must call it.
 __device__ inline float inverse_rms(float squares, int size, float epsilon) {

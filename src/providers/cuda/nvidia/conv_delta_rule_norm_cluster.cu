@@ -39,7 +39,7 @@ struct ClusterConvDeltaRuleNorm : DecodeKernel {
       using T = decltype(element);
       const auto kernel = conv_delta_rule_norm_kernel<T, Cluster>;
       prefer(kernel, Carveout::kOneOrTwoRows);
-      launch_clusters(kernel, grid<Cluster>(args), Cluster::kBlocks, launch, params<T>(args));
+      launch_clusters(kernel, grid<T, Cluster>(args), Cluster::kBlocks, launch, params<T>(args));
     });
   }
 };
