@@ -193,6 +193,13 @@ std::vector<AttentionSetup> setups() {
        .kv_heads = 1,
        .head_dim = 256,
        .page = 1024},
+      {.name = "three spans",
+       .keys = {4100, 2050},
+       .queries = {6, 4},
+       .heads = 1,
+       .kv_heads = 1,
+       .page = 16,
+       .lse = true},
       {.name = "a float8 prompt",
        .keys = {420, 70},
        .queries = {45, 3},
@@ -374,16 +381,19 @@ void add_appending(std::vector<Case>& cases) {
 /// A sequence with no keys is padding, and has no slot.
 ops::RopeCacheAttention decoding(Operands& o, const AttentionSetup& s, bool normalizes) {
   constexpr int64_t kPositions = 8;
-  const int64_t batch = std::ssize(s.keys);
+  const int64_t tokens_each = s.queries.empty() ? 1 : static_cast<int64_t>(s.queries[0]);
+  const int64_t tokens = std::ssize(s.keys) * tokens_each;
   const Cache cache = make_cache(o, s);
-  Lengths slots(batch, -1);
-  Lengths positions;
-  for (int64_t b = 0; b < batch; ++b) {
-    const auto last = static_cast<int64_t>(s.keys[b]) - 1;
-    if (last >= 0) slots[b] = static_cast<double>(get_int(cache.table.row(b), last / s.page) * s.page + last % s.page);
-    positions.push_back(static_cast<double>((last + kPositions) % kPositions));
+  Lengths slots(tokens, -1);
+  Lengths positions(tokens);
+  for (int64_t token = 0; token < tokens; ++token) {
+    const int64_t b = token / tokens_each;
+    const int64_t row = static_cast<int64_t>(s.keys[b]) - tokens_each + token % tokens_each;
+    if (row < 0) continue;
+    slots[token] = static_cast<double>(get_int(cache.table.row(b), row / s.page) * s.page + row % s.page);
+    positions[token] = static_cast<double>(row % kPositions);
   }
-  const Tensor qkv = o.normal({batch, s.heads + 2 * s.kv_heads, s.head_dim});
+  const Tensor qkv = o.normal({tokens, s.heads + 2 * s.kv_heads, s.head_dim});
   const auto weight = [&] { return normalizes ? o.normal({s.head_dim}) : Tensor(); };
   ops::RopeCacheAttention op{
       qkv.narrow(1, 0, s.heads),
@@ -400,7 +410,7 @@ ops::RopeCacheAttention decoding(Operands& o, const AttentionSetup& s, bool norm
       o.list(kInt32, s.keys),
       cache.table,
       s.window,
-      o.blank({batch, s.heads, s.head_dim})};
+      o.blank({tokens, s.heads, s.head_dim})};
   op.softmax_scale = s.scale;
   op.softcap = s.softcap;
   op.gemma_norm = s.gemma_norm;
@@ -427,6 +437,9 @@ void add_decoding(std::vector<Case>& cases) {
            {.name = "many sequences", .keys = many, .heads = 1, .kv_heads = 1, .page = 16},
            {.name = "more heads than a GPU has multiprocessors", .keys = many, .heads = 8, .kv_heads = 4, .page = 16},
            {.name = "long", .keys = {2500}, .heads = 3, .kv_heads = 1, .page = 48},
+           {.name = "drafts", .keys = {130, 0, 5, 19}, .queries = {5}, .heads = 8, .head_dim = 128, .page = 16},
+           {.name = "drafts across spans", .keys = {2053}, .queries = {16}, .heads = 3, .kv_heads = 1, .page = 16},
+           {.name = "a wide group", .keys = {70, 3}, .heads = 40, .kv_heads = 1, .head_dim = 32, .page = 16},
            {.name = "scaled", .keys = {70, 3}, .page = 16, .scale = 0.05},
            {.name = "capped", .keys = {70, 3}, .page = 16, .softcap = 1.5},
            {.name = "windowed", .keys = {500, 9}, .heads = 16, .head_dim = 128, .page = 32, .window = {410, 0}},
@@ -454,6 +467,27 @@ void add_decoding(std::vector<Case>& cases) {
             .rotary_dim = 64,
             .gemma_norm = true,
             .gated = true},
+           {.name = "drafts as Qwen3.5",
+            .keys = {66, 0, 17},
+            .queries = {5},
+            .heads = 6,
+            .kv_heads = 1,
+            .head_dim = 256,
+            .page = 16,
+            .rotary_dim = 64,
+            .gemma_norm = true,
+            .gated = true},
+           {.name = "float8 drafts as Gemma 4",
+            .keys = {35},
+            .queries = {7},
+            .heads = 8,
+            .kv_heads = 1,
+            .head_dim = 512,
+            .page = 16,
+            .window = {20, 0},
+            .float8 = true,
+            .value_norm = true,
+            .keys_are_values = true},
            {.name = "as Gemma 4",
             .keys = {70, 3},
             .heads = 8,

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "ops/flash_attn_varlen_func.h"
-#include "ops/flash_attn_with_kvcache.h"
+#include "ops/fused/rope_cache_attention.h"
 
 namespace tenon::conformance {
 namespace {
@@ -43,16 +43,6 @@ const std::vector<PerRow>* per_row_tensors(std::string_view op) {
       {"rms_norm", in_and_out},
       {"rms_norm_pair", {{"first"}, {"input"}, {"second"}}},
       {"rmsnorm_fn", {{"out"}, {"x"}, {"z"}}},
-      {"rope_cache_attention",
-       {{"out"},
-        {"query"},
-        {"key"},
-        {"value"},
-        {"positions"},
-        {"slot_mapping"},
-        {"cache_seqlens"},
-        {"block_table"},
-        {"gate"}}},
       {"rotary_embedding", {{"query"}, {"query"}, {"key"}, {"positions"}}},
       {"routed_experts", routed},
       {"routed_quantized_experts", routed},
@@ -129,6 +119,19 @@ std::optional<LastRow> last_query_of(ops::FlashAttnWithKvcache args) {
   return LastRow{args, "out", args.out};
 }
 
+/// A draft attends to the new tokens before it, so a sequence's tokens stay together.
+std::optional<LastRow> last_sequence_of(ops::RopeCacheAttention args) {
+  const int64_t sequences = args.cache_seqlens.numel();
+  if (sequences < 2) return {};
+  for (Tensor* tensor : {&args.query, &args.key, &args.value, &args.positions, &args.slot_mapping, &args.cache_seqlens,
+                         &args.block_table, &args.out, &args.gate}) {
+    if (!*tensor) continue;
+    const int64_t rows = tensor->shape[0] / sequences;
+    *tensor = tensor->narrow(0, tensor->shape[0] - rows, rows);
+  }
+  return LastRow{args, "out", args.out};
+}
+
 }  // namespace
 
 std::optional<LastRow> last_row_of(const Call& call, Operands& operands) {
@@ -136,6 +139,7 @@ std::optional<LastRow> last_row_of(const Call& call, Operands& operands) {
   using WithCache = ops::FlashAttnWithKvcache;
   if (call.name() == Varlen::kName) return last_query_of(call.args<Varlen>(), operands);
   if (call.name() == WithCache::kName) return last_query_of(call.args<WithCache>());
+  if (call.name() == ops::RopeCacheAttention::kName) return last_sequence_of(call.args<ops::RopeCacheAttention>());
   const std::vector<PerRow>* tensors = per_row_tensors(call.name());
   return tensors != nullptr ? narrow_to_last(call, *tensors) : std::nullopt;
 }

@@ -34,6 +34,33 @@ Projection declare_output(const Scope& scope, const AttentionConfig& config, con
                                   config.hidden_size, config.output_bias);
 }
 
+/// Neighbouring sequences of a step that decode equally many tokens.
+struct Decodes {
+  Tensor sequences_in(const Tensor& all) const { return all.narrow(0, first, seqlens_k.shape[0]); }
+  Tensor tokens_in(const Tensor& all) const { return all.narrow(0, first, seqlens_k.shape[0] * tokens_each); }
+
+  int64_t first;  ///< Sequence, and also token.
+  Tensor seqlens_k;
+  int64_t tokens_each;
+};
+
+/// Those without drafts and those with, where the step has any.
+std::vector<Decodes> decodes_of(const Batch& batch) {
+  std::vector<Decodes> all;
+  if (batch.num_decodes() > 0) all.push_back({0, batch.seqlens_k, 1});
+  if (batch.drafted_seqlens_k) all.push_back({batch.num_decodes(), batch.drafted_seqlens_k, batch.max_seqlen_q});
+  return all;
+}
+
+ops::RopeCacheAttention narrowed(ops::RopeCacheAttention op, const Decodes& decodes) {
+  for (Tensor* tensor : {&op.query, &op.key, &op.value, &op.positions, &op.slot_mapping, &op.out, &op.gate}) {
+    if (*tensor) *tensor = decodes.tokens_in(*tensor);
+  }
+  op.cache_seqlens = decodes.seqlens_k;
+  op.block_table = decodes.sequences_in(op.block_table);
+  return op;
+}
+
 }  // namespace
 
 AttentionConfig read_attention(const Settings& settings) {
@@ -111,8 +138,8 @@ Attention::Projected Attention::project(CallSink& sink, BlockInput& x) const {
 Tensor Attention::operator()(CallSink& sink, BlockInput&& x, const Batch& batch) const {
   const Projected heads = project(sink, x);
   const Tensor out = sink.temporary(heads.query.dtype, heads.query.shape);
-  if (!shares_cache_ && batch.num_prompts() == 0) {
-    sink.call(decoding_call(batch, heads, out));
+  if (!shares_cache_ && (batch.num_prompts() == 0 || batch.drafted_seqlens_k)) {
+    for (const Decodes& decodes : decodes_of(batch)) sink.call(narrowed(decoding_call(batch, heads, out), decodes));
   } else {
     if (shares_cache_) {
       attend_to_shared(sink, batch, heads.query, out);
@@ -149,9 +176,9 @@ ops::RopeCacheAttention Attention::decoding_call(const Batch& batch, const Proje
           cache.values,
           cache.addresses.slot_mapping,
           batch.seqlens_k,
-          cache.addresses.block_table.narrow(0, 0, batch.num_decodes()),
+          cache.addresses.block_table,
           window_of(cache),
-          out.narrow(0, 0, batch.num_decodes()),
+          out,
           config_.qk_norm_weight == NormWeight::kOnePlus,
           config_.softmax_scale,
           config_.softcap,
@@ -169,27 +196,22 @@ void Attention::attend(CallSink& sink, const Batch& batch, const Tensor& query, 
   const Tensor v_scale = tensor_or_none(scales_.values);
   const int64_t decodes = batch.num_decodes();
   const int64_t prompt_tokens = query.shape[0] - decodes;
-  const auto attend_evenly = [&](int64_t first, const Tensor& seqlens_k, int64_t tokens_each) {
-    const int64_t sequences = seqlens_k.shape[0];
-    const auto rows_of = [&](const Tensor& all) {
-      return all.narrow(0, first, sequences * tokens_each).unflatten(0, tokens_each);
-    };
-    sink.call(ops::FlashAttnWithKvcache{.q = rows_of(query),
+  for (const Decodes& even : decodes_of(batch)) {
+    const int64_t sequences = even.seqlens_k.shape[0];
+    sink.call(ops::FlashAttnWithKvcache{.q = even.tokens_in(query).unflatten(0, even.tokens_each),
                                         .k_cache = cache.keys,
                                         .v_cache = cache.values,
-                                        .cache_seqlens = seqlens_k,
-                                        .block_table = cache.addresses.block_table.narrow(0, first, sequences),
+                                        .cache_seqlens = even.seqlens_k,
+                                        .block_table = even.sequences_in(cache.addresses.block_table),
                                         .softmax_scale = config_.softmax_scale,
                                         .causal = true,
                                         .window_size = window_of(cache),
                                         .softcap = config_.softcap,
-                                        .out = rows_of(out),
+                                        .out = even.tokens_in(out).unflatten(0, even.tokens_each),
                                         .k_descale = ops::for_each_sequence(k_scale, sequences),
                                         .v_descale = ops::for_each_sequence(v_scale, sequences)});
-  };
-  if (decodes > 0) attend_evenly(0, batch.seqlens_k, 1);
-  if (batch.num_prompts() == 0) return;
-  if (batch.drafted_seqlens_k) return attend_evenly(decodes, batch.drafted_seqlens_k, batch.max_seqlen_q);
+  }
+  if (batch.num_prompts() == 0 || batch.drafted_seqlens_k) return;
   sink.call(ops::FlashAttnVarlenFunc{.q = query.narrow(0, decodes, prompt_tokens),
                                      .k = cache.keys,
                                      .v = cache.values,

@@ -66,6 +66,7 @@ class Attention {
   };
 
   Projected project(CallSink& sink, BlockInput& x) const;
+  /// Over all of the step's tokens, so only its rotation is a valid call as it stands.
   ops::RopeCacheAttention decoding_call(const Batch& batch, const Projected& heads, const Tensor& out) const;
   void attend(CallSink& sink, const Batch& batch, const Tensor& query, const Tensor& out) const;
   void attend_to_shared(CallSink& sink, const Batch& batch, const Tensor& query, const Tensor& out) const;

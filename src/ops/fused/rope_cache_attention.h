@@ -7,10 +7,11 @@
 
 namespace tenon::ops {
 
-/// A step of decoding: qk_norm_rope_cache of one token for each sequence, then causal flash_attn_with_kvcache.
+/// A step of decoding: qk_norm_rope_cache of the new tokens, then causal flash_attn_with_kvcache. The sequences
+/// have equally many new tokens, which follow each other: one, or more if the step verifies drafts.
 /// If there is a `gate` of out's shape, it then becomes its own sigmoid and multiplies out.
-/// A token's slot is negative, or else the last row of its own sequence and no row of another.
-/// If cache_seqlens is immutable, no running kernel writes the rows before the last either.
+/// The new tokens are a sequence's last rows. A token's slot is negative, or else its own row and none of another
+/// sequence. If cache_seqlens is immutable, no running kernel writes the earlier rows either.
 struct RopeCacheAttention {
   Tensor query;
   Tensor key;
@@ -58,7 +59,9 @@ struct RopeCacheAttention {
   }
 
   FlashAttnWithKvcache attention() const {
-    return {.q = query.unflatten(0, 1),
+    const int64_t sequences = cache_seqlens.numel();
+    const int64_t tokens_each = std::max<int64_t>(query.shape[0] / std::max<int64_t>(sequences, 1), 1);
+    return {.q = query.unflatten(0, tokens_each),
             .k_cache = key_cache,
             .v_cache = value_cache,
             .cache_seqlens = cache_seqlens,
@@ -67,9 +70,9 @@ struct RopeCacheAttention {
             .causal = true,
             .window_size = window_size,
             .softcap = softcap,
-            .out = out.unflatten(0, 1),
-            .k_descale = for_each_sequence(k_scale, query.shape[0]),
-            .v_descale = for_each_sequence(v_scale, query.shape[0])};
+            .out = out.unflatten(0, tokens_each),
+            .k_descale = for_each_sequence(k_scale, sequences),
+            .v_descale = for_each_sequence(v_scale, sequences)};
   }
 
   void decompose(CallSink& sink) const {

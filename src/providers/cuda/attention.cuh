@@ -11,7 +11,6 @@ namespace tenon::cuda {
 
 using Problem = ops::AttentionProblem;
 
-constexpr int kKeyTile = 64;
 constexpr float kLog2E = 1.4426950408889634F;
 
 /// Applies softcap and ALiBi to a scaled score.
@@ -55,7 +54,7 @@ struct Partials {
   static constexpr int kStatistics = 2;
 
   static int64_t bytes(const Tensor& q, int splits) {
-    return splits > 1 ? q.num_rows() * splits * (q.shape[-1] + kStatistics) * size_of(DType::kFloat32) : 0;
+    return q.num_rows() * splits * (q.shape[-1] + kStatistics) * size_of(DType::kFloat32);
   }
 
   __device__ float* at(const Problem& p, int index, int token, int head, int split) const {

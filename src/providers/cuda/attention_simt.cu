@@ -11,6 +11,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kTeamLanes = 16;
 constexpr int kTeams = kThreads / kTeamLanes;
+constexpr int kKeyTile = 64;
 constexpr int kKeysInFlight = kKeyTile / kTeams;
 
 /// One team's online softmax, for heads of at most kDim. `Cached` is the type of the keys and values.
@@ -171,7 +172,7 @@ class SimtAttention : public Kernel<Op> {
   static Refusal supports(const Op& args) { return fits_grid(args.problem()); }
 
   explicit SimtAttention(const Op& args, int splits = 1) : splits_(splits) {
-    this->workspace_bytes = Partials::bytes(args.q, splits);
+    if (splits > 1) this->workspace_bytes = Partials::bytes(args.q, splits);
   }
 
   void run(const Op& args, const Launch& launch) const {

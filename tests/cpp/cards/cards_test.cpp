@@ -118,7 +118,8 @@ class Step {
                          .picked_logits = tensor({tokens_})});
   }
 
-  void decode(int64_t keys, DType cached = kBFloat16) {
+  void decode(int64_t keys, DType cached = kBFloat16, int64_t tokens_each = 1) {
+    const int64_t sequences = tokens_ / tokens_each;
     const Tensor cache = tensor({1000, kPageSize, m_.kv_heads, m_.head_dim}, cached);
     call(ops::RopeCacheAttention{.query = heads(m_.heads),
                                  .key = heads(m_.kv_heads),
@@ -128,8 +129,8 @@ class Step {
                                  .key_cache = cache,
                                  .value_cache = cache,
                                  .slot_mapping = tensor({tokens_}, kInt64),
-                                 .cache_seqlens = tensor({tokens_}, kInt32),
-                                 .block_table = tensor({tokens_, keys / kPageSize}, kInt32),
+                                 .cache_seqlens = tensor({sequences}, kInt32),
+                                 .block_table = tensor({sequences, keys / kPageSize}, kInt32),
                                  .out = heads(m_.heads)});
   }
 
@@ -332,35 +333,25 @@ TEST(Card, ScreensTheHeadForAFewRows) {
 }
 
 TEST(Card, GivesPrefillAttentionItsKernels) {
-  expect_pins(kAttendingModels, [](Step& step) { step.prefill(); },
-              {{{16, 512, 4096}, false, "attention_wgmma_kernel", "attention_mma_kernel"},
-               {{16, 512, 4096}, true, "attention_mma_kernel", "attention_mma_kernel"}});
-}
-
-TEST(Card, GivesDecodeAttentionItsKernels) {
-  for (const int64_t keys : {64, 1024, 32768}) {
-    SCOPED_TRACE(text("{} keys", keys));
-    const auto decode = [&](Step& step) { step.decode(keys); };
-    expect_pins(kAttendingModels, decode,
-                {{{1, 2, 8, 32, 256}, false, "attention_decode_kernel", "attention_decode_kernel"},
-                 {{256}, true, "attention_mma_kernel", "attention_mma_kernel"}});
-    // The fused kernel needs PDL, and four stages in shared memory: 72 KiB for heads of 64, and 136 for heads of 128.
-    const std::string fused = "rope_attention_mma_kernel";
-    const std::string narrow = card->code >= 90 ? fused : "attention_mma_kernel";
-    const std::string wide = card->shared_kib_per_block > 136 ? narrow : "attention_mma_kernel";
-    expect_pins({kSmolLm2}, decode, {{{1, 2}, true, fused, narrow}});
-    expect_pins({kQwen3, kLlama, kQwen3Moe}, decode, {{{1, 2}, true, fused, wide}});
-    expect_pins({kQwen35, kGemma4Full}, decode, {{{1, 2}, true, "attention_mma_kernel", "attention_mma_kernel"}});
+  for (const DType cached : {kBFloat16, kFloat8E4M3}) {
+    expect_pins(kAttendingModels, [&](Step& step) { step.prefill(cached); },
+                {{{16, 512, 4096}, false, "attention_wgmma_kernel", "attention_mma_kernel"},
+                 {{16, 512, 4096}, true, "attention_wgmma_kernel", "attention_mma_kernel"}});
   }
 }
 
-TEST(Card, KeepsAFloat8CacheOnTensorCores) {
-  const std::string tiled = "attention_mma_kernel";
-  expect_pins(kAttendingModels, [](Step& step) { step.prefill(kFloat8E4M3); },
-              {{{16, 4096}, false, "attention_wgmma_kernel", tiled}, {{4096}, true, tiled, tiled}});
-  expect_pins(
-      kAttendingModels, [](Step& step) { step.decode(1024, kFloat8E4M3); },
-      {{{1, 8, 256}, false, "attention_decode_kernel", "attention_decode_kernel"}, {{1, 256}, true, tiled, tiled}});
+TEST(Card, GivesDecodesAndDraftsOneAttentionKernel) {
+  const std::string kernel = "attention_decode_kernel";
+  for (const int64_t keys : {64, 1024, 32768}) {
+    for (const DType cached : {kBFloat16, kFloat8E4M3}) {
+      for (const int64_t each : {1, 5, 16}) {
+        SCOPED_TRACE(text("{} keys, {} tokens of each sequence", keys, each));
+        const std::vector<int64_t> tokens = {each, 2 * each, 8 * each, 32 * each, 256 * each};
+        expect_pins(kAttendingModels, [&](Step& step) { step.decode(keys, cached, each); },
+                    {{tokens, false, kernel, kernel}, {tokens, true, kernel, kernel}});
+      }
+    }
+  }
 }
 
 TEST(Card, GivesExpertsTheirKernels) {
@@ -414,29 +405,17 @@ TEST(Card, CountsTheStagedInputOfQuantizedWeightsAsMemory) {
 }
 
 TEST(Card, FillsItsSharedMemoryWithDecodeAttention) {
-  struct Blocks {
-    int warps_for_one_sequence;
-    int warps_for_a_batch;
-    int per_sm_for_a_batch;
-  };
-  const Blocks expected =
-      std::map<int, Blocks>{{100, {6, 6, 1}}, {164, {8, 4, 2}}, {228, {8, 6, 2}}}.at(card->shared_kib_per_sm);
-  const auto launched = [](int64_t sequences) {
-    Step step(kQwen3Moe, sequences);
-    step.decode(32768);
-    return step.launches.back();
-  };
-  EXPECT_EQ(launched(1).threads, 32 * expected.warps_for_one_sequence);
-  EXPECT_EQ(launched(32).threads, 32 * expected.warps_for_a_batch);
-  EXPECT_GE(launched(32).blocks_per_sm, expected.per_sm_for_a_batch);
+  Step step(kQwen3Moe, 64);
+  step.decode(32768);
+  EXPECT_GE(step.launches.back().blocks_per_sm, card->shared_kib_per_sm > 100 ? 2 : 1);
 }
 
 TEST(Card, RefusesOneByteMoreThanABlockMayHave) {
-  Step step(kLlama, 1);
-  step.decode(32768);
-  const auto kernel = reinterpret_cast<void (*)()>(const_cast<void*>(step.launches.back().address));
+  Step step(kGemma4Full, 16);
+  step.prefill();
+  const auto kernel = reinterpret_cast<void (*)()>(const_cast<void*>(step.launches.front().address));
   cudaFuncAttributes attributes{};
-  cudaFuncGetAttributes(&attributes, step.launches.back().address);
+  cudaFuncGetAttributes(&attributes, step.launches.front().address);
   ASSERT_GT(attributes.sharedSizeBytes, 0);
   const size_t limit = card->shared_kib_per_block << 10;
   const size_t most = limit - attributes.sharedSizeBytes;

@@ -1,364 +1,298 @@
-#include "providers/cuda/nvidia/cluster.cuh"
-#include "providers/cuda/nvidia/decode_warp.cuh"
+#include "providers/cuda/nvidia/decode_results.cuh"
 #include "providers/cuda/tickets.h"
 
-// Decode attention with split-KV (flash-decoding), which is bound by reading the KV cache. A block takes the up to 8
-// queries of one KV head (a QueryGroup), and one split of one sequence (a Share). The splits are computed on the device
-// from the true lengths, so a captured graph stays balanced as sequences grow. Within a block, tiles of 16 keys go
-// round-robin to the teams, which are single warps for heads of up to 128. Each warp has its own cp.async pipeline (its
-// ring), so the main loop has no block-wide barrier.
+// Attention for a few queries of each sequence, which is bound by reading the KV cache, or for few sequences by
+// latency. It follows attention_order.cuh, so a query gets the bits that prefill would give it.
 //
-// The block merges its warps' results in shared memory. A sequence's splits are then merged in the same launch: by the
-// last block to finish, found with an atomic counter (Tickets), or on Hopper, for one or two short sequences, within a
-// cluster through distributed shared memory.
+// A block takes up to 16 queries of one KV head through a run of spans, a tile at a time. cp.async loads the next keys
+// as soon as the scores are done, and the next values as soon as P V is. Where the spans would not fill the GPU, Hopper
+// gives each to a cluster.
 namespace tenon::cuda {
 namespace {
 
-using namespace decode_warp;
+using namespace decode;
 
-constexpr int kLeastTiles = 16;  // The least work, in warps' tiles, of a split that is merged through global memory.
-// A block has fewer warps than these where the card's shared memory does not hold their rings.
-constexpr int kWarpsInPairs = 6;  // With two blocks on an SM.
-constexpr int kWarpsAlone = kMostWarps;
 constexpr int kMostBatch = 1024;  // Every block reads every length.
 
-struct Params {
-  Problem problem;
-  Rotation rotation;
-  float* partials;    ///< [share, KV head, slice, Partial]
-  unsigned* tickets;  ///< [sequence, KV head]
-  int wanted_shares;
-  int cluster_parts;  ///< If not 0, every sequence has this many splits, which form a cluster.
-};
-
-struct Share {
-  int index;  ///< Of the sequence. -1 for a block that is not needed.
-  int part;
-  int parts;
-};
-
-__device__ Problem::Keys tiles_of(const Problem& p, const Problem::Sequence& sequence) {
-  return {p.visible_keys(sequence, 0).first / kTileKeys,
-          ceil_div(p.visible_keys(sequence, p.max_queries - 1).end, kTileKeys)};
-}
-
-/// The range of tiles in the block's split, starting at this team's first.
-__device__ Problem::Keys tiles_of_team(const Problem::Keys& all, const Share& share, int team) {
-  const int each = (all.end - all.first) / share.parts;
-  const int longer = (all.end - all.first) % share.parts;
-  const auto cut = [&](int part) { return all.first + part * each + min(part, longer); };
-  return {cut(share.part) + team, cut(share.part + 1)};
-}
-
-__device__ int warp_sum(int value) {
-#if __CUDA_ARCH__ >= 800
-  value = __reduce_add_sync(kAllLanes, value);
-#endif
-  return value;
-}
-
-/// Gives each sequence a number of splits in proportion to its length, and finds this block's by a prefix sum over
-/// them.
-__device__ Share find_share(const Params& params, int team_size) {
-  const Problem& p = params.problem;
-  auto wanted = static_cast<int>(blockIdx.y);
-  if (const int parts = params.cluster_parts; parts > 0) return {wanted / parts, wanted % parts, parts};
-  if (static_cast<int>(gridDim.y) == p.batch) return {wanted, 0, 1};
-  const int lane = lane_index();
-  // Only the balance depends on this, so it need not be exact.
-  const auto count_tiles = [&](int index) {
-    const int keys = p.cache_seqlens != nullptr ? p.cache_seqlens[min(index, p.batch - 1)] : p.max_keys;
-    return index < p.batch ? static_cast<float>(Problem::clamp(keys, min(p.max_keys, p.window_left))) / kTileKeys : 0;
-  };
-  float total = 0;
-#pragma unroll 8
-  for (int first = 0; first < p.batch; first += kWarpSize) total += count_tiles(first + lane);
-  total = warp_reduce(total, Sum());
-  float size = fmaxf(static_cast<float>(kLeastTiles) / static_cast<float>(team_size), total / params.wanted_shares);
-  // One block merges a sequence's splits, and should not have to read more than a split does.
-  if (team_size > 1) size = fmaxf(size, sqrtf(total / p.batch * p.group_size() / kTileKeys));
-  const float parts_of_tile = 1 / size;
-
-  for (int first = 0; first < p.batch; first += kWarpSize) {
-    const int parts = first + lane < p.batch ? max(1, __float2int_rn(count_tiles(first + lane) * parts_of_tile)) : 0;
-    if (const int of_warp = warp_sum(parts); wanted >= of_warp) {
-      wanted -= of_warp;
-      continue;
-    }
-    int end = parts;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, end, distance);
-      if (lane >= distance) end += earlier;
-    }
-    const int owner = __ffs(static_cast<int>(__ballot_sync(kAllLanes, end > wanted ? 1 : 0))) - 1;
-    return {first + owner, wanted - __shfl_sync(kAllLanes, end - parts, owner), __shfl_sync(kAllLanes, parts, owner)};
-  }
-  return {-1, 0, 0};
-}
-
-/// Prefetches this warp's first tiles into L2 before the PDL wait. If earlier kernels still write the lengths or the
-/// page table, the wrong tiles are prefetched, which is harmless.
+/// Prefetches the first tile into L2 before the PDL wait. If earlier kernels still write the lengths or the page table,
+/// the wrong keys are prefetched, which is harmless.
 template <class L>
-__device__ void prefetch_likely_tiles(const Params& params) {
-  const Problem& p = params.problem;
-  const Share share = find_share(params, L::kTeam);
-  if (share.index < 0) return;
-  const QueryGroup queries(p, share.index, static_cast<int>(blockIdx.x));
-  const Problem::Sequence s = p.sequence(share.index);
-  const Problem::Keys tiles = tiles_of_team(tiles_of(p, s), share, L::team());
-  for (int tile = tiles.first; tile < min(tiles.end, tiles.first + L::kStages * L::teams()); tile += L::teams()) {
-    prefetch_tile<L>(p, queries, s.first_key + tile * kTileKeys, s.num_keys - tile * kTileKeys);
-  }
+__device__ void prefetch_likely_tile(const Params& params, int warp) {
+  const Work<L::kTileKeys> work(params.problem, params.division);
+  if (work.exists()) TileLoader<L>(params, work, warp).prefetch();
 }
 
-/// Merges the teams' partial results, and then the sequence's splits. Returns true in one block for each sequence and
-/// KV head, once all of them have read their inputs.
+/// A sequence's KV head has a ticket for merging the parts of each block of queries, and then one for its new keys.
+__device__ unsigned* ticket_of(const Params& params, int index, int number) {
+  return params.tickets + (index * gridDim.y + blockIdx.y) * (params.division.row_blocks + 1) + number;
+}
+
 template <class L>
-__device__ bool merge(const Params& params, const Share& share, const QueryGroup& queries, typename L::Warp* warps) {
-  using Partial = typename L::Partial;
-  constexpr int kPartsAtOnce = 8;
-  const Problem& p = params.problem;
-  // Calls `visit(query, slice, dimension in the slice)`.
-  const auto for_each_four = [&](int first, int step, const auto& visit) {
-#pragma unroll 1
-    for (int i = 4 * first; i < queries.count * L::kDim; i += 4 * step) {
-      if (i % L::kDim < p.head_dim) visit(i / L::kDim, i % L::kDim / L::kSliceDim, i % L::kSliceDim);
-    }
-  };
-  const auto write = [&](const Merged& merged, int query, int slice, int d) {
-    merged.write<typename L::Element>(p, params.rotation.gate, share.index, queries[query], slice * L::kSliceDim + d);
-  };
-  const auto thread = static_cast<int>(threadIdx.x);
-  const auto threads = static_cast<int>(blockDim.x);
-  const int stride = static_cast<int>(gridDim.x) * L::kTeam;
-  Partial* own = reinterpret_cast<Partial*>(params.partials) + blockIdx.y * stride + blockIdx.x * L::kTeam;
-  for_each_four(thread, threads, [&](int query, int slice, int d) {
-    const auto in_team = [&](int team) { return &warps[team * L::kTeam + slice].results().of_warp.heads[query]; };
-    const auto merged = Merged::of<kMostWarps / L::kTeam>(in_team, L::teams(), d);
-    if (share.parts == 1) return write(merged, query, slice, d);
-    auto& target = (params.cluster_parts > 0 ? warps[slice].results().of_block : own[slice]).heads[query];
-    *reinterpret_cast<float4*>(target.sums + d) = merged.sums;
-    if (d == 0) target.largest = merged.largest, target.total = merged.total;
-  });
-  if (share.parts == 1) return true;
-  if constexpr (kHasWgmma) {
-    if (params.cluster_parts > 0) {
-      meet_cluster();
-      const int turn = (thread / kWarpSize * share.parts + share.part) * kWarpSize + thread % kWarpSize;
-      for_each_four(turn, threads * share.parts, [&](int query, int slice, int d) {
-        const auto in_part = [&](int part) { return in_block(part, &warps[slice].results().of_block.heads[query]); };
-        write(Merged::of<kMostClusterBlocks>(in_part, share.parts, d), query, slice, d);
-      });
-      return share.part + 1 == share.parts;
-    }
-  }
-  if (!arrives_last(params.tickets + share.index * gridDim.x + blockIdx.x, share.parts)) return false;
-  for_each_four(thread, threads, [&](int query, int slice, int d) {
-    const auto in_part = [&](int part) { return &own[(part - share.part) * stride + slice].heads[query]; };
-    write(Merged::of<kPartsAtOnce>(in_part, share.parts, d), query, slice, d);
-  });
-  return true;
-}
+constexpr int kMostBlocksPerSm = L::kDim <= 128 && L::kHalves == 1 ? 3 : 2;
 
-/// Puts the new token's key and value in a tile, since the cache does not have them yet.
 template <class L>
-__device__ void insert_new_token(typename L::Tile& tile, int row, const typename L::Token::Shared& token) {
-  if (const int chunk = lane_index(); chunk < L::kChunks) {
-    *L::Tile::at(tile.keys, row, chunk) = reinterpret_cast<const uint4*>(token.cached[0] + L::first_dim())[chunk];
-    *L::Tile::at(tile.values, row, chunk) = reinterpret_cast<const uint4*>(token.cached[1] + L::first_dim())[chunk];
-  }
-  __syncwarp();
-}
-
-template <class T, class Cached, int kDim>
-__global__ void __maxnreg__(kDim <= 256 ? 128 : 168) attention_decode_kernel(const __grid_constant__ Params params) {
-  using L = Layout<T, Cached, kDim>;
+__global__ void __maxnreg__(kMostBlocksPerSm<L> == 3 ? 80 : 128)
+    attention_decode_kernel(const __grid_constant__ Params params) {
   // cp.async is slower where a line of the cache does not land on a line of shared memory.
-  extern __shared__ __align__(kLineBytes) uint4 shared_warps[];
-  __shared__ typename L::Token::Shared shared_token;
-  auto* warps = reinterpret_cast<typename L::Warp*>(shared_warps);
-  typename L::Warp& warp = warps[threadIdx.x / kWarpSize];
+  extern __shared__ __align__(kLineBytes) uint4 decode_memory[];
+  auto& shared = *reinterpret_cast<typename L::Shared*>(decode_memory);
   const Problem& p = params.problem;
-
+  const Division& division = params.division;
+  const int warp = warp_index();
   if (!params.rotation.starts_early) {
-    prefetch_likely_tiles<L>(params);
+    if (division.is_one_wave) prefetch_likely_tile<L>(params, warp);
     await_earlier_kernels();
   }
-  const Share share = find_share(params, L::kTeam);
-  if (share.index < 0) return;
-  const QueryGroup queries(p, share.index, static_cast<int>(blockIdx.x));
-  const Problem::Sequence sequence = p.sequence(share.index);
-  const Problem::Keys all = tiles_of(p, sequence);
-  const Problem::Keys tiles = tiles_of_team(all, share, L::team());
-
-  TileLoader<L> loader(p, queries, sequence, tiles);
+  const Work<L::kTileKeys> work(p, division);
+  if (!work.exists()) return;
+  const QueryRows& queries = work.queries;
+  TileLoader<L> loader(params, work, warp);
 #pragma unroll 1
-  for (auto& tile : warp.ring) loader.start_next(tile);
-  const typename L::Token token(p, params.rotation, queries);
-  WarpAttention<L> attention(p, sequence, queries);
+  for (int stage = 0; stage < L::kStages; ++stage) {
+    loader.start_keys(shared.keys[stage]);
+    loader.start_values(shared.values[stage]);
+  }
+  const typename L::Tokens tokens(p, params.rotation, queries, shared.queries, shared.tokens());
+  const Relay<L::kColumns> relay(reinterpret_cast<std::byte*>(shared.tokens() + tokens.count()), division, work.rank,
+                                 queries.count, warp);
+  const auto first_pass = tokens.prepare();
+  WarpAttention<L> attention(p, work, shared, warp);
+  Results<L> results(params, work, attention, warp);
+  // The GEMM before a grid that starts early leaves some of the bandwidth idle.
+  if (params.rotation.starts_early && division.is_one_wave && !relay.is_used()) loader.prefetch();
+  relay.open();
   await_earlier_kernels();
-  attention.load_scales(queries);
-  token.make(shared_token);
+  const ScoreScale scale{L::kIsFloat8 ? p.scale * p.k_descale.at(queries.index, queries.kv_head) : p.scale, p.softcap};
+  const float value_scale = L::kIsFloat8 ? p.v_descale.at(queries.index, queries.kv_head) : 1;
+  tokens.make(first_pass);
   __syncthreads();
 
-  attention.load_queries(shared_token);
-  for (int tile = tiles.first, stage = 0; tile < tiles.end; tile += L::teams(), stage = (stage + 1) % L::kStages) {
-    await_copy_groups<L::kStages - 1>();
-    __syncwarp();
-    if (token.has_slot() && tile + 1 == all.end) {
-      insert_new_token<L>(warp.ring[stage], sequence.num_keys - 1 - tile * kTileKeys, shared_token);
+  const bool has_sums = L::kValueWarps == kWarps || warp < L::kValueWarps;
+  const unsigned readers = division.row_blocks * work.share.parts;
+  unsigned reader = 0;
+  int message = work.rank == 0 ? -1 : 0;
+  for (int tile = work.first_own_tile(), stage = 0;; ++message, stage = (stage + 1) % L::kStages) {
+    const bool receives = relay.is_used() && message >= 0;
+    const bool is_last = tile + 1 == work.end_tile;
+    loader.template finish</*kIsValues=*/false>(shared.keys[stage], tile, tokens);
+    if (loader.has_keys()) attention.score(stage, tile, scale);
+    __syncthreads();
+    float most[L::kHalves];
+    attention.find_most(most);
+    if (receives) relay.receive_maxima(message, attention.rows);
+    attention.raise(most, scale.to_base2());
+    if (relay.is_used() && !is_last) relay.send_maxima(attention.rows);
+    if (loader.has_keys()) attention.exponentiate(scale.to_base2());
+    loader.start_keys(shared.keys[stage]);
+    loader.template finish</*kIsValues=*/true>(shared.values[stage], tile, tokens);
+    __syncthreads();
+
+    // By now all of this part's blocks have used what they read of the new tokens, so the ticket needs no fence.
+    if (is_last && readers == 1) {
+      tokens.write_queries();
+      tokens.write_keys_and_values();
+    } else if (is_last && tokens.count() > 0 && threadIdx.x == 0) {
+      reader = atomicInc(ticket_of(params, queries.index, division.row_blocks), readers - 1);
     }
-    attention.attend(warps, stage, tile * kTileKeys);
-    __syncwarp();
-    loader.start_next(warp.ring[stage]);
+    if (has_sums) {
+      const auto operands = attention.load_operands(stage);
+      if (receives) relay.receive_sums(message, attention.rows);
+      attention.weigh(operands);
+      if (relay.is_used() && !is_last) relay.send_sums(attention.rows);
+    }
+    const int span = tile >> division.log_span_tiles;
+    if (is_last || (tile + 1) >> division.log_span_tiles != span) {
+      results.end_span(span - work.first_span);
+      attention.start_span();
+    }
+    if (is_last) break;
+    tile += division.cluster_blocks;
+    if (tile >= work.end_tile) return;
+    __syncthreads();
+    loader.start_values(shared.values[stage]);
   }
-  attention.store(warp.results().of_warp);
-  __syncthreads();
-  if (merge<L>(params, share, queries, warps)) token.write_back(shared_token);
-  if constexpr (kHasWgmma) {
-    if (params.cluster_parts > 0) meet_cluster();  // No block may end while another reads it.
+
+  const int parts = work.share.parts;
+  if (parts == 1 || arrives_last(ticket_of(params, queries.index, work.row_block), parts)) {
+    if (parts > 1) results.merge_parts();
+    results.write(value_scale);
+    if (readers > 1) tokens.write_queries();
   }
+  if (readers > 1 && __syncthreads_or(reader == readers - 1 ? 1 : 0) != 0) tokens.write_keys_and_values();
 }
 
 /// What the host needs to know of one instance of the kernel.
 struct Instance {
-  template <class T, class Cached, int kDim>
+  template <class L>
   static Instance of() {
-    using L = Layout<T, Cached, kDim>;
-    return {attention_decode_kernel<T, Cached, kDim>, L::kTeam, L::Token::kThreads / kWarpSize,
-            sizeof(typename L::Warp), sizeof(typename L::Partial) * L::kTeam};
+    return {attention_decode_kernel<L>, kMostBlocksPerSm<L>,
+            sizeof(typename L::Shared), sizeof(typename L::Tokens::Token),
+            Relay<L::kColumns>::bytes,  4 * L::kValueWarps * sizeof(SpanRow<L::kColumns>)};
   }
 
-  static Instance for_problem(const Problem& p) {
+  template <class T, class Cached, int kDim>
+  static Instance for_rows(int rows) {
+    return rows <= 8 ? of<Layout<T, Cached, kDim, 1>>() : of<Layout<T, Cached, kDim, 2>>();
+  }
+
+  static Instance for_problem(const Problem& p, int rows) {
     Instance instance{};
     visit_half_type(p.dtype, [&](auto element) {
       visit_head_dim(p.head_dim, [&](auto size) {
         using T = decltype(element);
         constexpr int kDim = decltype(size)::value;
-        instance = p.has_float8_cache ? of<T, uint8_t, kDim>() : of<T, T, kDim>();
+        instance = p.has_float8_cache ? for_rows<T, uint8_t, kDim>(rows) : for_rows<T, T, kDim>(rows);
       });
     });
     return instance;
   }
 
-  /// Whole teams, and no more than `most`.
-  int warps_that_fit(int most, int blocks_per_sm) const {
-    return std::min<int>(most, available_shared_memory(kernel, blocks_per_sm) / warp_bytes) / team_size * team_size;
+  void (*kernel)(Params);
+  int most_blocks_per_sm;  ///< By registers.
+  size_t fixed_bytes;
+  size_t token_bytes;
+  int (*relay_bytes)(int rows);
+  size_t slot_row_bytes;
+};
+
+/// The instance and the grid for a shape.
+class Sizing {
+ public:
+  /// `rotates` says whether the queries' tokens are new, and so not yet in the cache.
+  Sizing(const Problem& p, bool rotates) : new_tokens_(rotates ? p.max_queries : 0) {
+    divide_queries(p, 16);
+    if (bytes_for(/*in_cluster=*/traits().has_wgmma) > available_shared_memory(instance.kernel)) divide_queries(p, 8);
+    divide_keys(p);
+    // Rounding gives a sequence at most one part more than its exact share.
+    const int64_t shares = std::min<int64_t>(p.batch + division.wanted_shares, int64_t{p.batch} * division.most_spans);
+    grid = {dim3(division.row_blocks * division.cluster_blocks, p.num_kv_heads, shares), kThreads,
+            bytes_for(division.cluster_blocks > 1)};
+    const int64_t blocks = int64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z;
+    division.is_one_wave = blocks <= instance.most_blocks_per_sm * traits().multiprocessors;
+    even_out_waves(blocks);
   }
 
-  void (*kernel)(Params);
-  int team_size;
-  int least_warps;
-  size_t warp_bytes;
-  size_t partial_bytes;
+  Division division{};
+  Instance instance{};
+  Grid grid{};
+
+ private:
+  size_t bytes_for(bool in_cluster) const {
+    return instance.fixed_bytes + new_tokens_ * instance.token_bytes +
+           (in_cluster ? instance.relay_bytes(division.block_rows) : 0);
+  }
+
+  int blocks_per_sm(size_t bytes) const {
+    int blocks = instance.most_blocks_per_sm;
+    while (blocks > 1 && bytes > available_shared_memory(instance.kernel, blocks)) --blocks;
+    return blocks;
+  }
+
+  void divide_queries(const Problem& p, int most_rows) {
+    const int rows = p.max_queries * p.group_size();
+    division.block_rows = ceil_div(rows, ceil_div(rows, most_rows));
+    division.row_blocks = ceil_div(rows, division.block_rows);
+    instance = Instance::for_problem(p, division.block_rows);
+  }
+
+  void divide_keys(const Problem& p) {
+    constexpr int kWantedBlocksPerSm = 6;
+    const int tile = tile_keys(p.head_dim);
+    // The most keys that a sequence's queries see, and the most tiles or spans that those touch.
+    const int reach = std::max(std::min(p.max_keys, p.window_left + p.max_queries), 1);
+    const auto most_of = [&](int size) {
+      return std::min(ceil_div(std::max(p.max_keys, 1), size), ceil_div(reach, size) + 1);
+    };
+    division.log_span_tiles = log2_of(span_keys() / tile);
+    division.most_spans = most_of(span_keys());
+    const int share_blocks = p.num_kv_heads * division.row_blocks;
+    const int64_t spans = int64_t{p.batch} * share_blocks * std::max(reach / span_keys(), 1);
+    const int largest = traits().has_wgmma ? std::min(kMostClusterBlocks, most_of(tile)) : 1;
+    division.cluster_blocks = cluster_that_fits(spans, largest, blocks_per_sm(bytes_for(/*in_cluster=*/true)));
+    division.wanted_shares = division.cluster_blocks > 1
+                                 ? p.batch * division.most_spans
+                                 : std::max(kWantedBlocksPerSm * traits().multiprocessors / share_blocks, 1);
+  }
+
+  /// The most blocks for each of `clusters` that all run at once. A cluster must lie within one GPC, so those of more
+  /// than two leave gaps.
+  static int cluster_that_fits(int64_t clusters, int largest, int blocks_per_sm) {
+    const int places = blocks_per_sm * traits().multiprocessors;
+    int blocks = largest;
+    while (blocks > 1 && clusters * blocks > (blocks > 2 ? places * 4 / 5 : places)) --blocks;
+    return blocks;
+  }
+
+  /// Where two blocks on each SM would fill the last wave much better than three, this asks for too much memory for
+  /// three.
+  void even_out_waves(int64_t blocks) {
+    const int sms = traits().multiprocessors;
+    // Larger clusters need the third place to fit their GPCs, and short pairs gain more by leaving room for a GEMM.
+    const bool may_thin = division.cluster_blocks == 1 || (division.cluster_blocks == 2 && division.most_spans > 1);
+    if (blocks <= sms || !may_thin || blocks_per_sm(grid.shared_bytes) != 3) return;
+    if (5 * round_up(blocks, 2 * sms) < 4 * round_up(blocks, 3 * sms)) {
+      grid.shared_bytes = available_shared_memory(instance.kernel, 3) + kLineBytes;
+    }
+  }
+
+  static int log2_of(int power) { return power > 1 ? 1 + log2_of(power / 2) : 0; }
+
+  int new_tokens_;
 };
 
 class Decoder {
  public:
-  static Refusal refusal(const ops::FlashAttnWithKvcache& args) {
+  static Refusal refusal(const ops::FlashAttnWithKvcache& args, bool rotates) {
     const Problem p = args.problem();
     if (p.dtype == DType::kFloat32) return "is for float16 and bfloat16";
     if (p.batch > kMostBatch) return text("takes at most {} sequences", kMostBatch);
     if (p.num_heads == 0 || p.max_queries == 0) return "needs a query";
-    if (int64_t{p.max_queries} * p.group_size() > kGroup)
-      return text("takes at most {} queries for each KV head", kGroup);
+    if (p.max_queries > kMostNewTokens) return text("takes at most {} queries of a sequence", kMostNewTokens);
     if (p.head_dim % kHeadDimMultiple != 0) return text("needs heads that are a multiple of {}", kHeadDimMultiple);
     if (p.slopes != nullptr || args.num_splits != 0) return "takes no ALiBi or num_splits";
-    if (args.block_table && p.page_size % kTileKeys != 0) return "needs pages that are a multiple of 16";
+    if (args.block_table && p.page_size % kPieceKeys != 0) return "needs pages that are a multiple of 16";
     if (!has_wide_heads(args)) return "needs heads aligned to 16 bytes";
-    const Instance instance = Instance::for_problem(p);
-    return refusal_for_shared_memory(instance.kernel, instance.least_warps * instance.warp_bytes);
+    const Sizing sizing(p, rotates);
+    const Refusal refusal = fits_grid(p);
+    return refusal ? refusal : refusal_for_shared_memory(sizing.instance.kernel, sizing.grid.shared_bytes);
   }
 
-  explicit Decoder(const Problem& p)
-      : instance_(Instance::for_problem(p)),
-        cluster_parts_(cluster_parts_for(p)),
-        tickets_(int64_t{p.batch} * p.num_kv_heads) {
-    const int warps_alone = instance_.warps_that_fit(kWarpsAlone, 1);
-    const int warps_in_pairs = instance_.warps_that_fit(kWarpsInPairs, 2);
-    // With 100 KiB on an SM and heads of 128, not even the smallest blocks fit in pairs.
-    const bool fits_pairs = warps_in_pairs >= instance_.least_warps;
-    const bool is_alone = !fits_pairs || has_many_parts(p);
-    const bool is_small = cluster_parts_ > 0 || (fits_pairs && (has_many_short(p) || has_many_narrow(p)));
-    const int warps = is_small ? instance_.least_warps : is_alone ? warps_alone : warps_in_pairs;
-
-    wanted_shares_ = std::max({(is_alone ? 1 : 2) * traits().multiprocessors / p.num_kv_heads, p.batch / 2, 1});
-    // The grid is an upper bound on the splits: rounding gives a sequence at most one more than its exact share.
-    const int most_parts = has_many_short(p) ? 1 : std::max(ceil_div(most_tiles(p), kLeastTiles), 1);
-    const auto shares = static_cast<int>(std::min<int64_t>(p.batch + wanted_shares_, int64_t{p.batch} * most_parts));
-    grid_ = {dim3(p.num_kv_heads, cluster_parts_ > 0 ? p.batch * cluster_parts_ : shares), warps * kWarpSize,
-             warps * instance_.warp_bytes};
-    workspace_bytes_ = int64_t{shares} * p.num_kv_heads * static_cast<int64_t>(instance_.partial_bytes);
+  Decoder(const Problem& p, bool rotates)
+      : sizing_(p, rotates), tickets_(int64_t{p.batch} * p.num_kv_heads * (sizing_.division.row_blocks + 1)) {
     // The most for any shape, since all share the kernel.
-    reserve_shared_memory(instance_.kernel, warps_alone * instance_.warp_bytes);
+    reserve_shared_memory(sizing_.instance.kernel, available_shared_memory(sizing_.instance.kernel));
   }
 
-  int64_t workspace_bytes() const { return workspace_bytes_; }
+  int64_t workspace_bytes(const Problem& p) const {
+    const Division& division = sizing_.division;
+    if (division.most_spans == 1) return 0;
+    const int64_t slots = int64_t{std::min(p.batch, division.wanted_shares)} * division.most_spans;
+    return slots * p.num_kv_heads * division.row_blocks * division.block_rows *
+           static_cast<int64_t>(sizing_.instance.slot_row_bytes);
+  }
 
   void run(const Problem& p, const Rotation& rotation, const Launch& launch) const {
-    const Params params{
-        p, rotation, reinterpret_cast<float*>(launch.workspace), tickets_.data(), wanted_shares_, cluster_parts_};
-    const bool is_short = int64_t{grid_.blocks.x} * grid_.blocks.y <= traits().multiprocessors;
-    prefer(instance_.kernel, cluster_parts_ > 0 ? Carveout::kOneOrTwoRows
-                             : is_short         ? Carveout::kHalf
-                                                : Carveout::kAll);
-    if (cluster_parts_ == 0) return launch_kernel(instance_.kernel, grid_, launch, params);
-    launch_clusters(instance_.kernel, grid_, dim3(1, cluster_parts_), launch, params);
+    const Params params{p, rotation, sizing_.division, launch.workspace, tickets_.data()};
+    const auto kernel = sizing_.instance.kernel;
+    prefer(kernel, Carveout::kAll);
+    if (sizing_.division.cluster_blocks == 1) return launch_kernel(kernel, sizing_.grid, launch, params);
+    if (p.batch > 0) launch_clusters(kernel, sizing_.grid, sizing_.division.cluster_blocks, launch, params);
   }
 
  private:
-  /// The work of the longest sequence, in warps' tiles.
-  int most_tiles(const Problem& p) const {
-    return ceil_div(std::min(p.max_keys, p.window_left), kTileKeys) * instance_.team_size;
-  }
-
-  /// With few sequences, each has many splits. One large block per SM, instead of two, halves the number to merge.
-  bool has_many_parts(const Problem& p) const {
-    const int many_parts = instance_.team_size == 1 ? 16 : 2;  // A large head's partial results are larger too.
-    return int64_t{p.batch} * p.num_kv_heads * many_parts <= traits().multiprocessors;
-  }
-
-  /// With many short sequences, a block's prologue and epilogue dominate. More and smaller blocks per SM hide them.
-  bool has_many_short(const Problem& p) const {
-    const int turns = std::max(ceil_div(most_tiles(p), kWarpsInPairs), 1);
-    return int64_t{p.batch} * p.num_kv_heads >= int64_t{turns} * traits().multiprocessors;
-  }
-
-  /// Widening float8 takes time, so the SM needs most of its warps in their main loops at any moment.
-  static bool has_many_narrow(const Problem& p) {
-    constexpr int kSmallBlocksPerSm = 4;
-    return p.has_float8_cache &&
-           int64_t{p.batch} * p.num_kv_heads >= int64_t{kSmallBlocksPerSm} * traits().multiprocessors;
-  }
-
-  /// Even a short sequence needs the bandwidth of several SMs, and a cluster merges splits with far less latency than
-  /// global memory and an atomic counter do. Returns 0 where clusters are not to be used.
-  int cluster_parts_for(const Problem& p) const {
-    constexpr int kMostPartTiles = 32;
-    constexpr int kMostBatchInClusters = 2;
-    if (!traits().has_wgmma || p.batch == 0) return 0;
-    // More blocks would leave no room for PDL to start the next GEMM early.
-    const int parts = std::min(kMostClusterBlocks, traits().multiprocessors / 2 / p.num_kv_heads / p.batch);
-    return p.batch <= kMostBatchInClusters && parts > 1 && most_tiles(p) <= parts * kMostPartTiles ? parts : 0;
-  }
-
-  Instance instance_;
-  int cluster_parts_;
-  int wanted_shares_ = 0;
+  Sizing sizing_;
   Tickets tickets_;
-  Grid grid_{};
-  int64_t workspace_bytes_ = 0;
 };
 
 class DecodeAttention : public Kernel<ops::FlashAttnWithKvcache> {
  public:
   static constexpr std::string_view kName = "attention_decode_kernel";
-  static constexpr bool kBatchInvariant = false;
   static constexpr bool kTakesFloat8Cache = true;
 
-  static Refusal supports(const Op& args) { return Decoder::refusal(args); }
-  explicit DecodeAttention(const Op& args) : decoder_(args.problem()) { workspace_bytes = decoder_.workspace_bytes(); }
+  static Refusal supports(const Op& args) { return Decoder::refusal(args, /*rotates=*/false); }
+  explicit DecodeAttention(const Op& args) : decoder_(args.problem(), /*rotates=*/false) {
+    workspace_bytes = decoder_.workspace_bytes(args.problem());
+  }
   void run(const Op& args, const Launch& launch) const { decoder_.run(args.problem(), {}, launch); }
 
  private:
@@ -368,16 +302,15 @@ class DecodeAttention : public Kernel<ops::FlashAttnWithKvcache> {
 class RopeCacheAttention : public Kernel<ops::RopeCacheAttention> {
  public:
   static constexpr std::string_view kName = "attention_decode_kernel";
-  static constexpr bool kBatchInvariant = false;
   static constexpr bool kTakesFloat8Cache = true;
 
   static Refusal supports(const Op& args) {
     const Refusal refusal = refusal_for_rotation(args);
-    return refusal ? refusal : Decoder::refusal(args.attention());
+    return refusal ? refusal : Decoder::refusal(args.attention(), /*rotates=*/true);
   }
 
-  explicit RopeCacheAttention(const Op& args) : decoder_(args.attention().problem()) {
-    workspace_bytes = decoder_.workspace_bytes();
+  explicit RopeCacheAttention(const Op& args) : decoder_(args.attention().problem(), /*rotates=*/true) {
+    workspace_bytes = decoder_.workspace_bytes(args.attention().problem());
   }
 
   void run(const Op& args, const Launch& launch) const {

@@ -1,7 +1,6 @@
 #include <numeric>
 
 #include "providers/cuda/nvidia/attention_wgmma_producers.cuh"
-#include "providers/cuda/nvidia/fast_tanh.cuh"
 #include "providers/cuda/nvidia/wgmma.cuh"
 
 // Prefill attention on Hopper, in the style of FlashAttention-3: persistent and warp-specialised, with TMA and wgmma.
@@ -11,7 +10,7 @@
 //
 // Producer warps load Q, K and V by TMA, or widen K and V from float8. Two consumer warpgroups take 64 rows each, in
 // ping-pong: while one runs Q K^T of a tile and P V of the tile before, the other runs its softmax. The pipeline does
-// not drain between tasks.
+// not drain between tasks, or between the spans of attention_order.cuh.
 //
 // Registers limit the head. Up to 128 they hold the queries, and above that wgmma reads those from shared memory. Above
 // 256 a task is 64 rows: both warpgroups compute its scores, and each takes half of the values' dimensions.
@@ -76,38 +75,31 @@ class Consumer {
       weigh(step, has_sums);
       pass_turn();
       await_products<1>();
-      const float2 totals = {running_.total[0], running_.total[1]};
-      if (task_ends) {
-        write_lse();
-        running_ = {};
-      }
+      const bool span_ends = task_ends || tile_ % kSpanTiles == 0;
+      const RowSoftmax ended[2] = {softmax_[0], softmax_[1]};
+      if (span_ends) softmax_[0] = softmax_[1] = {};
       const float2 factors = exponentiate(step + 1);
-      // This returns at once, but its loop keeps ptxas from moving the wait for the sums above the exponentials.
-      shared_.value_ring.await_full(step);
+      // Never true. But the branch keeps ptxas from moving any of the softmax below the wait for the sums.
+      if (fminf(softmax_[0].total, softmax_[1].total) < 0) __trap();
       finish_weighing(step);
-      task_ends ? write_results(totals) : rescale(factors);
+      span_ends ? end_span(ended, task_ends) : rescale(factors);
       round_weights();
-      has_sums = !task_ends;
+      has_sums = !span_ends;
     }
     weigh(step, has_sums);
     finish_weighing(step);
-    write_lse();
-    write_results({running_.total[0], running_.total[1]});
+    end_span(softmax_, /*task_ends=*/true);
   }
 
  private:
   static constexpr int kKeys = Shared<kDim>::kKeys;
   static constexpr int kPanelBytes = kKeys * kSwizzleBytes;
   static constexpr int kOwnDim = std::min(kDim, kMostOwnDim);
-  static constexpr int kResultDim = Shared<kDim>::kResultPanels * kPanelDim;
+  static constexpr int kResultDim = std::min(kDim, 2 * kPanelDim);
+  static constexpr unsigned kSpanTiles = kSpanKeysWithClusters / kKeys;
   static constexpr bool kSharesRows = kOwnDim < kDim;
   static constexpr bool kHoldsQueries = kDim <= 128;
   static constexpr int kFirstTurnBarrier = 1;
-
-  struct Running {
-    float largest[2] = {-INFINITY, -INFINITY};  ///< As a power of two.
-    float total[2] = {};                        ///< Of this thread's keys only.
-  };
 
   __device__ void await_turn() const { sync_threads(kFirstTurnBarrier + warpgroup_, kConsumerThreads); }
   __device__ void pass_turn() const { signal_threads(kFirstTurnBarrier + 1 - warpgroup_, kConsumerThreads); }
@@ -144,11 +136,11 @@ class Consumer {
     tile_ = warp_uniform(task.first_tile);
     end_tile_ = warp_uniform(task.end_tile);
     first_clear_ = warp_uniform(task.first_clear);
-    // Plain scores stay unscaled until they are exponentiated, where the scale costs nothing. Others are adjusted in
-    // every tile, under the same branch as the mask, since the main loop pays for each branch.
-    const bool is_plain = p_.softcap == 0 && task.scale > 0;
-    end_clear_ = warp_uniform(is_plain ? task.end_clear : 0);
-    to_base2_ = __shfl_sync(kAllLanes, (is_plain ? task.scale : p_.softcap > 0 ? p_.softcap : 1) * kLog2E, 0);
+    // Scores that are not plain are adjusted under the same branch as the mask, since the main loop pays for each
+    // branch.
+    const ScoreScale scale{task.scale, p_.softcap};
+    end_clear_ = warp_uniform(scale.is_plain() ? task.end_clear : 0);
+    to_base2_ = __shfl_sync(kAllLanes, scale.to_base2(), 0);
     if (end_tile_ != 0) shared_.query_ring.await_full(round_);
     if constexpr (kHoldsQueries) {
       const int thread = consumer_thread();
@@ -217,14 +209,7 @@ class Consumer {
 
   __device__ void adjust_scores() {
     const Task& task = shared_.tasks[round_ % kStages];
-    if (p_.softcap > 0) {
-      const float factor = task.scale * fast_reciprocal(p_.softcap);
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) scores_[i] = fast_tanh(scores_[i] * factor);
-    } else if (const float scale = task.scale; !(scale > 0)) {
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) scores_[i] *= scale;
-    }
+    if (const ScoreScale scale{task.scale, p_.softcap}; !scale.is_plain()) scale.adjust(scores_);
     const int thread = consumer_thread();
     if (tile_ >= first_clear_ && tile_ < task.end_clear) return;
     mask(thread, 0);
@@ -237,20 +222,20 @@ class Consumer {
     shared_.key_ring.release(step);
     if (!kHoldsQueries && tile_ + 1 == end_tile_) shared_.query_ring.release(round_);
     if (tile_ < first_clear_ || tile_ >= end_clear_) adjust_scores();
+    float most[2][2] = {{-INFINITY, -INFINITY}, {-INFINITY, -INFINITY}};
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) most[i / 2 % 2][i % 2] = fmaxf(most[i / 2 % 2][i % 2], scores_[i]);
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float most[2] = {-INFINITY, -INFINITY};
-      for_each_in_row(scores_, half, [&](int j, float& s) { most[j % 2] = fmaxf(most[j % 2], s); });
-      const float largest = fmaxf(running_.largest[half], warp_reduce<4>(fmaxf(most[0], most[1]), Max()) * to_base2_);
-      const float shift = shift_for(largest);
-      factors[half] = fast_exp2(running_.largest[half] - shift);
-      running_.largest[half] = largest;
-      running_.total[half] *= factors[half];
-      for_each_in_row(scores_, half, [&](int, float& s) {
-        s = fast_exp2(fmaf(s, to_base2_, -shift));
-        running_.total[half] += s;
-      });
+      factors[half] = softmax_[half].raise(warp_reduce<4>(fmaxf(most[half][0], most[half][1]), Max()), to_base2_);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      softmax_[half].add(factors[half], pairwise_sum<kKeys / 4>([&](int i) {
+                           float& score = scores_[i / 2 * 4 + 2 * half + i % 2];
+                           return score = softmax_[half].weight_of(score, to_base2_);
+                         }));
     }
     settle(scores_);
     return {factors[0], factors[1]};
@@ -280,33 +265,64 @@ class Consumer {
     }
   }
 
-  /// Of the previous task.
-  __device__ void write_lse() const {
-    if (p_.lse == nullptr || first_dim() != 0) return;
+  /// Each warp keeps to its own rows of the results' panels.
+  __device__ float4& set_aside(int thread, int quad) const {
+    using S = Shared<kDim>;
+    if (quad >= S::kQuadsInShared) {
+      return params_
+          .set_aside[(blockIdx.x * S::kQuadsInWorkspace + quad - S::kQuadsInShared) * kConsumerThreads + thread];
+    }
+    auto* panel = reinterpret_cast<float4*>(shared_.results[quad / S::kQuadsInPanel]);
+    return panel[(thread / kWarpSize * S::kQuadsInPanel + quad % S::kQuadsInPanel) * kWarpSize + thread % kWarpSize];
+  }
+
+  __device__ void merge_earlier_spans(int thread, RowStatistics (&rows)[2]) {
+    SpanMerge merges[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowStatistics span = rows[half];
+      rows[half] = shared_.earlier_spans[row_of(thread, half)];
+      merges[half] = rows[half].append(span);
+    }
+    rescale({merges[0].later, merges[1].later});
+#pragma unroll
+    for (int quad = 0; quad < kOwnDim / 8; ++quad) {
+      const float4 earlier = set_aside(thread, quad);
+      float* sums = sums_ + 4 * quad;
+      sums[0] = merges[0].add(earlier.x, sums[0]), sums[1] = merges[0].add(earlier.y, sums[1]);
+      sums[2] = merges[1].add(earlier.z, sums[2]), sums[3] = merges[1].add(earlier.w, sums[3]);
+    }
+  }
+
+  /// Of the span whose last P V has just finished. If its task ends too, the next one has already started.
+  __device__ void end_span(const RowSoftmax (&span)[2], bool task_ends) {
+    const Task& task = shared_.tasks[(task_ends ? round_ - 1 : round_) % kStages];
+    const int last_tile = task_ends ? task.end_tile - 1 : tile_ - 1;
     const int thread = consumer_thread();
-    const float totals[2] = {warp_reduce<4>(running_.total[0], Sum()), warp_reduce<4>(running_.total[1], Sum())};
-    if (thread % 4 != 0) return;
-    for_each_output(shared_.tasks[(round_ - 1) % kStages], thread, [&](int half, int query_row, int head) {
-      *p_.lse_at(0, query_row, head) =
-          totals[half] == 0 ? INFINITY : (running_.largest[half] + __log2f(totals[half])) * (1 / kLog2E);
-    });
+    RowStatistics rows[2] = {RowStatistics::of(span[0]), RowStatistics::of(span[1])};
+    if (warp_uniform(last_tile / kSpanTiles != task.first_tile / kSpanTiles) != 0) merge_earlier_spans(thread, rows);
+    if (task_ends) return write_results(thread, rows);
+    __syncwarp();
+    if (thread % 4 == 0)
+      shared_.earlier_spans[row_of(thread, 0)] = rows[0], shared_.earlier_spans[row_of(thread, 1)] = rows[1];
+#pragma unroll
+    for (int quad = 0; quad < kOwnDim / 8; ++quad) {
+      set_aside(thread, quad) = {sums_[4 * quad], sums_[4 * quad + 1], sums_[4 * quad + 2], sums_[4 * quad + 3]};
+    }
+    __syncwarp();
   }
 
   /// The epilogue of the previous task. The fragments pass through shared memory, so that each lane stores 16
   /// contiguous bytes.
-  __device__ void write_results(float2 own_totals) {
+  __device__ void write_results(int thread, const RowStatistics (&rows)[2]) {
     const Task task = shared_.tasks[(round_ - 1) % kStages];
     release_held_queries();
     shared_.task_ring.release_alone(round_ - 1);
-    const auto scale_for = [&](float own_total) {
-      const float total = warp_reduce<4>(own_total, Sum());
-      return total == 0 ? 0 : __fdividef(task.value_scale, total);
-    };
-    const float scales[2] = {scale_for(own_totals.x), scale_for(own_totals.y)};
-    const int thread = consumer_thread();
+    const float scales[2] = {rows[0].normalizer(task.value_scale), rows[1].normalizer(task.value_scale)};
     uint4* outs[2] = {};
     for_each_output(task, thread, [&](int half, int query_row, int head) {
       outs[half] = reinterpret_cast<uint4*>(p_.out.at<T>(0, query_row, head));
+      if (p_.lse != nullptr && first_dim() == 0 && thread % 4 == 0) *p_.lse_at(0, query_row, head) = rows[half].lse();
     });
     write_dims<0>(thread, scales, outs);
     if constexpr (kOwnDim > kResultDim) write_dims<kResultDim>(thread, scales, outs);
@@ -349,7 +365,7 @@ class Consumer {
   int first_clear_ = 0;
   int end_clear_ = 0;
   float to_base2_ = 0;
-  Running running_;
+  RowSoftmax softmax_[2];
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];
   float sums_[kOwnDim / 2];
@@ -406,15 +422,13 @@ TensorMap cache_map(const Problem& p, const ops::Heads& cache, int piece_keys) {
 class WgmmaAttention : public Kernel<ops::FlashAttnVarlenFunc> {
  public:
   static constexpr std::string_view kName = "attention_plan_kernel+attention_wgmma_kernel";
-  /// Decode cuts the keys elsewhere, so a row's bits depend on the phase that computes it.
-  static constexpr bool kBatchInvariant = false;
   static constexpr bool kTakesFloat8Cache = true;
 
   static Refusal supports(const Op& args) {
     const Problem p = args.problem();
     if (p.dtype == DType::kFloat32) return "is for float16 and bfloat16";
     if (args.alibi_slopes) return "has no ALiBi";
-    if (args.block_table && p.page_size % kPageMultiple != 0) return "needs pages that are a multiple of 16";
+    if (args.block_table && p.page_size % kPieceKeys != 0) return "needs pages that are a multiple of 16";
     if (!is_mappable(args.q) || !is_mappable(args.k) || !is_mappable(args.v) || !have_wide_rows(args.out)) {
       return "needs queries and keys, in heads aligned to 16 bytes";
     }
@@ -423,14 +437,15 @@ class WgmmaAttention : public Kernel<ops::FlashAttnVarlenFunc> {
   }
 
   explicit WgmmaAttention(const Op& args) {
-    visit_kernel(args.problem(), [](auto kernel, size_t bytes) { reserve_shared_memory(kernel, bytes); });
-    workspace_bytes = static_cast<int64_t>(sizeof(Queue) + most_entries(args.problem()) * sizeof(Task));
+    const Problem p = args.problem();
+    visit_kernel(p, [](auto kernel, size_t bytes) { reserve_shared_memory(kernel, bytes); });
+    workspace_bytes = set_aside_bytes(p) + static_cast<int64_t>(sizeof(Queue) + most_entries(p) * sizeof(Task));
   }
 
   static void run(const Op& args, const Launch& launch) {
     const Problem p = args.problem();
-    const int tile_keys = Tiling(p.head_dim).keys;
-    const int piece_keys = args.block_table ? std::gcd(p.page_size, tile_keys) : tile_keys;
+    const int keys = tile_keys(p.head_dim);
+    const int piece_keys = args.block_table ? std::gcd(p.page_size, keys) : keys;
     const Params params{swizzled_map(p.q.data, p.dtype,
                                      {{p.head_dim, 1, kPanelDim},
                                       {p.num_heads, p.q.head_stride, p.group_size()},
@@ -439,13 +454,14 @@ class WgmmaAttention : public Kernel<ops::FlashAttnVarlenFunc> {
                         cache_map(p, p.k, piece_keys),
                         cache_map(p, p.v, piece_keys),
                         p,
-                        reinterpret_cast<Queue*>(launch.workspace),
+                        reinterpret_cast<Queue*>(launch.workspace + set_aside_bytes(p)),
+                        reinterpret_cast<float4*>(launch.workspace),
                         task_tokens(p),
                         p.group_size(),
                         ceil_div(1 << 16, p.group_size()),
                         piece_keys};
     launch_kernel(attention_plan_kernel, {static_cast<unsigned>(p.batch), kPlanThreads}, launch, p, params.queue,
-                  params.task_tokens, tile_keys, most_entries(p));
+                  params.task_tokens, keys, most_entries(p));
     const auto blocks = std::min<int64_t>(int64_t{most_entries(p)} * p.num_kv_heads, traits().multiprocessors);
     visit_kernel(p, [&](auto kernel, size_t bytes) {
       launch_kernel(kernel, {static_cast<unsigned>(blocks), kThreads, bytes}, launch, params);
@@ -455,6 +471,12 @@ class WgmmaAttention : public Kernel<ops::FlashAttnVarlenFunc> {
  private:
   static int task_tokens(const Problem& p) { return Tiling(p.head_dim).rows / p.group_size(); }
   static int most_entries(const Problem& p) { return p.batch == 0 ? 0 : p.query_rows / task_tokens(p) + p.batch; }
+
+  static int64_t set_aside_bytes(const Problem& p) {
+    int64_t quads = 0;
+    visit_head_dim(p.head_dim, [&](auto size) { quads = Shared<decltype(size)::value>::kQuadsInWorkspace; });
+    return quads * traits().multiprocessors * kConsumerThreads * int64_t{sizeof(float4)};
+  }
 };
 
 }  // namespace

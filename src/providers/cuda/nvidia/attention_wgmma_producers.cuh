@@ -1,6 +1,6 @@
 #pragma once
 
-#include "providers/cuda/attention.cuh"
+#include "providers/cuda/nvidia/attention_order.cuh"
 #include "providers/cuda/nvidia/hopper.cuh"
 #include "providers/cuda/nvidia/widen_float8.cuh"
 
@@ -8,7 +8,6 @@
 namespace tenon::cuda::wgmma_attention {
 
 constexpr int kPanelDim = kSwizzleBytes / 2;
-constexpr int kPageMultiple = 16;
 constexpr int kMostOwnDim = 256;
 constexpr int kWarpgroupRows = 64;
 constexpr int kStages = 2;
@@ -19,10 +18,7 @@ constexpr int kThreads = kWarpgroupSize + kConsumerThreads;
 /// The rows of a task and the keys of a tile.
 struct Tiling {
   constexpr explicit Tiling(int head_dim)
-      : rows(head_dim <= kMostOwnDim ? 2 * kWarpgroupRows : kWarpgroupRows),
-        keys(head_dim <= 128   ? 128
-             : head_dim <= 256 ? 64
-                               : 32) {}
+      : rows(head_dim <= kMostOwnDim ? 2 * kWarpgroupRows : kWarpgroupRows), keys(tile_keys(head_dim)) {}
 
   int rows;
   int keys;
@@ -56,6 +52,7 @@ struct Params {
   TensorMap values;
   Problem problem;
   Queue* queue;
+  float4* set_aside;  ///< [block, Shared::kQuadsInWorkspace, consumer thread]
   int task_tokens;
   int group_size;
   int group_reciprocal;  ///< 2^16 / group_size, rounded up, which divides any row of a task exactly.
@@ -67,13 +64,19 @@ struct Shared {
   static constexpr int kRows = Tiling(kDim).rows;
   static constexpr int kKeys = Tiling(kDim).keys;
   static constexpr int kPanels = kDim / kPanelDim;
-  static constexpr int kResultPanels = std::min(kPanels, 2);
+  // A consumer thread sets aside its sums at the end of a span, in quads of floats. They go where the results are later
+  // staged, as far as there is room, and the rest to the workspace.
+  static constexpr int kResultPanels = kDim == 128 ? 4 : 2;
+  static constexpr int kQuadsInPanel = kSwizzleBytes / 2 / sizeof(float4);
+  static constexpr int kQuadsInShared = kResultPanels * kQuadsInPanel;
+  static constexpr int kQuadsInWorkspace = std::min(kDim, kMostOwnDim) / 8 - kQuadsInShared;
   using Tile = std::byte[kPanels][kKeys * kSwizzleBytes];
 
   std::byte queries[kPanels][kRows * kSwizzleBytes];
   std::byte results[kResultPanels][2 * kWarpgroupRows * kSwizzleBytes];
   Tile keys[kStages];
   Tile values[kStages];
+  RowStatistics earlier_spans[2 * kWarpgroupRows];
   Task tasks[kStages];
   Ring<kStages> task_ring;
   Ring<1> query_ring;
@@ -145,7 +148,7 @@ __device__ void widen_tiles(const Problem& p, const Task& task, const ops::Heads
                             Ring<kStages>& ring, int& step, int member) {
   constexpr int kPanels = std::extent_v<Tile>;
   constexpr int kOwnKeys = kKeysIn<Tile> / 2;
-  constexpr int kPieces = kOwnKeys / kPageMultiple;
+  constexpr int kPieces = kOwnKeys / kPieceKeys;
   constexpr int kRowsAtOnce = 8;
   const int lane_row = lane_index() / 4;
   const int lane_dim = lane_index() % 4 * kWideBytes;
@@ -154,8 +157,8 @@ __device__ void widen_tiles(const Problem& p, const Task& task, const ops::Heads
   for (int tile = task.first_tile; tile < task.end_tile; ++tile, ++step) {
     const int first_key = tile * kKeysIn<Tile> + member * kOwnKeys;
     const int rows = min(task.sequence.num_keys - first_key, kOwnKeys);
-    const auto place = lane_index() * kPageMultiple < rows
-                           ? p.locate(task.index, task.sequence.first_key + first_key + lane_index() * kPageMultiple)
+    const auto place = lane_index() * kPieceKeys < rows
+                           ? p.locate(task.index, task.sequence.first_key + first_key + lane_index() * kPieceKeys)
                            : Problem::Place{};
     const auto* first = static_cast<const uint8_t*>(cache.data);
     const int64_t own_piece = cache.at<uint8_t>(place.block, place.row, task.kv_head) - first;
@@ -165,7 +168,7 @@ __device__ void widen_tiles(const Problem& p, const Task& task, const ops::Heads
     for (int piece = 0; piece < kPieces; ++piece) {
       const uint8_t* source = first + __shfl_sync(kAllLanes, own_piece, piece) + lane_row * cache.row_stride + lane_dim;
 #pragma unroll
-      for (int row = piece * kPageMultiple; row < (piece + 1) * kPageMultiple; row += kRowsAtOnce) {
+      for (int row = piece * kPieceKeys; row < (piece + 1) * kPieceKeys; row += kRowsAtOnce) {
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
           copy_async(&target[panel][early + row * kSwizzleBytes], source + panel * kPanelDim,
@@ -177,7 +180,7 @@ __device__ void widen_tiles(const Problem& p, const Task& task, const ops::Heads
     await_copies();
 #pragma unroll 1
     for (int i = 0; i < kPieces * kPanels; ++i) {
-      std::byte* piece = &target[i % kPanels][i / kPanels * kPageMultiple * kSwizzleBytes];
+      std::byte* piece = &target[i % kPanels][i / kPanels * kPieceKeys * kSwizzleBytes];
       const auto chunk = [&](int offset, int half) -> uint4& {
         return *reinterpret_cast<uint4*>(piece + offset + half * kRowsAtOnce * kSwizzleBytes);
       };

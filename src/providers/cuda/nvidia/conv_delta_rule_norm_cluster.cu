@@ -38,7 +38,7 @@ struct ClusterConvDeltaRuleNorm : DecodeKernel {
     visit_half_type(args.x.dtype, [&](auto element) {
       using T = decltype(element);
       const auto kernel = conv_delta_rule_norm_kernel<T, Cluster>;
-      prefer(kernel, Carveout::kOneOrTwoRows);
+      prefer(kernel, Carveout::kAll);
       launch_clusters(kernel, grid<T, Cluster>(args), Cluster::kBlocks, launch, params<T>(args));
     });
   }
