@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "conformance/last_row.h"
 #include "ops/provider.h"
 

@@ -62,8 +62,10 @@ def test_bits_depend_on_neither_batch_nor_chunk_nor_page_nor_phase(tmp_path, dev
 def test_it_is_the_default_on_a_cpu_and_on_hopper(tmp_path, device, kind):
     config, narrow = KINDS[kind]
     open_engine = opener(tmp_path, config | (narrow if device == "cpu" else {}), device, "bfloat16")
-    is_free = device == "cpu" or (torch.cuda.get_device_capability() == (9, 0) and "TENON_KERNELS" not in os.environ)
-    assert open_engine(deterministic=None).deterministic or not is_free
+    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0) and "TENON_KERNELS" not in os.environ
+    if device == "cpu" or is_hopper:
+        # A GPU's fastest delta rule is not invariant.
+        assert open_engine(deterministic=None).deterministic == (device == "cpu" or kind != "hybrid")
     assert open_engine().deterministic
     assert not open_engine(deterministic=False).deterministic
 

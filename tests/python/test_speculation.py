@@ -164,6 +164,7 @@ def test_lookup_is_the_default_only_where_it_can_change_nothing(checkpoint, devi
 
     assert drafts() == (device == "cpu")
     assert drafts(deterministic=True)
+    assert not drafts(deterministic=False)
     assert not drafts(deterministic=True, speculative_config=OFF)
     assert not drafts(ops={"linear": {"implementations": ["reference"]}}, strict=False)
 

@@ -276,10 +276,10 @@ class LinearPick : public Kernel<ops::LinearPick> {
     const int blocks = std::max(ceil_div(screen.tokens, kThreads * kTokensOfThread), 2 * traits().multiprocessors);
     visit_half_type(args.input.dtype, [&](auto element) {
       using T = decltype(element);
-      prefer(candidate_logits_kernel<T>, Carveout::kOneOrTwoRows);
+      prefer(candidate_logits_kernel<T>, Carveout::kRoomForL1);
       launch_kernel(candidate_logits_kernel<T>, {static_cast<unsigned>(blocks), kThreads}, launch,
                     ProductParams<T>(product_of(args), /*is_gated=*/false), screen);
-      prefer(pick_candidate_kernel<T>, Carveout::kOneOrTwoRows);
+      prefer(pick_candidate_kernel<T>, Carveout::kRoomForL1);
       launch_kernel(pick_candidate_kernel<T>, {static_cast<unsigned>(screen.rows), Team::kThreads}, launch, screen,
                     DrawSettings(args.draw({})), Elements<int64_t>(args.tokens), Elements<T>(args.picked_logits));
     });

@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
 void bound_logits(const ops::LinearPick& args, const Screen& screen, const Launch& launch) {
   visit_half_type(args.input.dtype, [&](auto element) {
     using T = decltype(element);
-    prefer(round_input_kernel<T>, Carveout::kOneOrTwoRows);
+    prefer(round_input_kernel<T>, Carveout::kRoomForL1);
     launch_kernel(round_input_kernel<T>, {dim3(screen.rows, 2), kRoundingThreads}, launch, Matrix<T>(args.input),
                   DrawSettings(args.draw({})), screen);
     const HeadCopy head{Matrix<int8_t>(args.codes), Matrix<float>(args.measures), args.codes.immutable};
@@ -210,7 +210,7 @@ void bound_logits(const ops::LinearPick& args, const Screen& screen, const Launc
     // Blocks that live longer spread less evenly over the SMs, and those that live shorter spend their time starting.
     const int wanted_turns = std::max(2, ceil_div(3 * kCodesInRound, screen.depth));
     const int turns = std::min(wanted_turns, ceil_div(tiles, kBlocksAtOnce * traits().multiprocessors));
-    prefer(bound_logits_kernel<T>, Carveout::kOneOrTwoRows);
+    prefer(bound_logits_kernel<T>, Carveout::kRoomForL1);
     launch_kernel(bound_logits_kernel<T>, {static_cast<unsigned>(ceil_div(tiles, turns)), kThreads}, launch, head,
                   screen);
   });

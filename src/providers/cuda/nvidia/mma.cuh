@@ -113,8 +113,7 @@ __device__ void await_copy_groups() {
 /// The shared-memory carve-out: the percentage of an SM's largest shared memory that a kernel prefers, the rest being
 /// L1. An SM changes it only when idle, so kernels that are to overlap under PDL must ask for the same one.
 enum class Carveout : uint8_t {
-  kOneOrTwoRows = 43,  ///< GEMVs load weights into registers, and loads in flight need room in L1.
-  kHalf = 57,
+  kRoomForL1 = 43,  ///< For a kernel that loads weights into registers, since loads in flight need room in L1.
   kAll = 100,
 };
 
