@@ -74,7 +74,8 @@ void add_delta_rules(std::vector<Case>& cases) {
   for (const Ragged& batch : batches()) {
     for (const DeltaHeads& heads :
          {DeltaHeads{1, 2, 128, 128, false}, DeltaHeads{1, 1, 128, 128, true}, DeltaHeads{2, 4, 16, 8, false},
-          DeltaHeads{1, 1, 40, 72, false}, DeltaHeads{10, 30, 32, 16, false}, DeltaHeads{1, 3, 5, 70, true, true},
+          DeltaHeads{1, 1, 40, 72, false}, DeltaHeads{10, 30, 32, 16, false}, DeltaHeads{10, 30, 64, 16, false},
+          DeltaHeads{10, 30, 128, 8, false}, DeltaHeads{1, 3, 5, 70, true, true},
           // Enough heads for a GPU's block to take three, or two.
           DeltaHeads{10, 30, 8, 120, false, true}, DeltaHeads{10, 20, 8, 120, false, true}}) {
       const auto make = [=](Operands& o) {

@@ -180,6 +180,7 @@ std::span<const TokenOutput> Stepper::step(const std::function<void(const Schedu
     throw;
   }
   is_running_ = false;
+  if (!scheduler_.has_work()) timing_.reset();  // A batch that is still held is collected only after an idle time.
   turn_ended_.notify_all();
   for (TokenOutput& output : outputs_) {
     if (output.finish_reason == FinishReason::kError && output.error.empty()) output.error = non_finite_message(dtype_);

@@ -205,17 +205,18 @@ std::optional<Limits> fit_with_optional_bytes(int64_t bytes, const Limits& witho
   return {};
 }
 
-int64_t quantized_workspace_bytes(const Recorder& recording) {
+int64_t largest_workspace_bytes(const Recorder& recording) {
   int64_t most = 0;
   for (const Recorder::Step& step : recording.steps()) {
     Call call = step.call;
-    bool is_quantized = false;
+    bool grows = false;
     call.for_each_tensor([&](const FieldInfo& field, Tensor& tensor) {
+      grows |= field.is_cache;
       if (field.role != Role::kWeight) return;
-      is_quantized |= !is_float(tensor.dtype);
+      grows |= !is_float(tensor.dtype);
       tensor.packing = step.provider->packing;  // As it will be, once it is loaded.
     });
-    if (is_quantized && step.provider->slot == kNativeSlot) {
+    if (grows && step.provider->slot == kNativeSlot) {
       most = std::max(most, step.provider->prepare(call)->workspace_bytes());
     }
   }

@@ -132,6 +132,10 @@ void StepPlans::record_extremes(Recorder& recorder) const {
   const StepShape& largest = inputs().largest();
   record(recorder, {StepShape{.tokens = 1, .decodes = 1, .pages = 1}, HeadShape{.task = kPickAfterEach, .rows = 1}});
   record(recorder, {largest, buffers_[0].sampler.largest_pick(max_picks_)});
+  // Some kernels take only a few long sequences.
+  record(recorder, {StepShape{.tokens = 1, .decodes = 1, .pages = largest.pages}});
+  const int64_t queries = largest.max_seqlen_q;
+  record(recorder, {StepShape{.tokens = queries, .prompts = 1, .max_seqlen_q = queries, .pages = largest.pages}});
   if (takes_adapters_) {
     for (StepShape shape : {StepShape{.tokens = 1, .decodes = 1, .pages = 1}, largest}) {
       shape.has_adapters = true;
@@ -139,11 +143,13 @@ void StepPlans::record_extremes(Recorder& recorder) const {
     }
   }
   if (has_mtp()) record(recorder, {.remembered = largest});
-  if (has_mtp() && max_draft_tokens_ > 0) {
-    record(recorder, {.pending = PendingShape{.entries = 1, .num_drafts = 1}});
+  if (max_draft_tokens_ > 0) {
+    if (has_mtp()) record(recorder, {.pending = PendingShape{.entries = 1, .num_drafts = 1}});
     for (const int64_t rows : {int64_t{1}, std::min(largest.decodes, max_draft_tokens_)}) {
       const StepShape shape{
           .tokens = 2 * rows, .prompts = rows, .max_seqlen_q = 2, .pages = largest.pages, .verifies = true};
+      record(recorder, {shape});
+      if (!has_mtp()) continue;
       record(recorder, {.layers = shape, .head = HeadShape{.task = kPickAfterEach, .rows = rows}, .drafts = true});
     }
   }

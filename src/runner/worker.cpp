@@ -41,7 +41,7 @@ MemoryNeeds Worker::choose_layouts(const EngineOptions& options) {
   settle_invariance(recorder, options);
   std::vector<Lifetime> temporaries = recorder.lifetimes();
   model_.adopt_packings(recorder, temporaries);
-  const int64_t workspace = backend_.is_host() ? 0 : quantized_workspace_bytes(recorder);
+  const int64_t workspace = backend_.is_host() ? 0 : largest_workspace_bytes(recorder);
   return {.weight_bytes = model_.weight_bytes(),
           .activation_bytes = lay_out(temporaries).bytes + workspace + plans_.hidden_bytes() + model_.computed_bytes(),
           .bytes_per_page = cache_.bytes_per_page(),
@@ -54,7 +54,8 @@ void Worker::settle_invariance(const Recorder& extremes, const EngineOptions& op
   const auto keeps_bits = [&](const Recorder::Step& step) {
     return step.provider->batch_invariant && backend_.selector.allows_only_native(step.call);
   };
-  if (options.deterministic.value_or(true) && std::ranges::all_of(extremes.steps(), keeps_bits)) {
+  if (options.deterministic.value_or(!backend_.selector.names_variable_provider()) &&
+      std::ranges::all_of(extremes.steps(), keeps_bits)) {
     backend_.selector.make_deterministic();
   } else if (speculation_.is_default) {
     speculation_ = {};

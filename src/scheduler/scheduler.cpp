@@ -107,6 +107,7 @@ void Scheduler::accept_drafts(Sequence& sequence, std::span<const Pick> picks) {
     sequence.tokens.push_back(picks[++accepted].token_id);
   }
   sequence.num_received_drafts = accepted;
+  sequence.is_overrun = accepted + 1 < std::ssize(picks);
   sequence.num_accepted += accepted;
   sequence.num_rejected += accepted < sequence.num_awaited_drafts ? 1 : 0;
   ++totals_.num_verifications;
@@ -143,8 +144,7 @@ void Scheduler::advance(std::span<Pick> picks, std::span<Scores> scores, std::ve
   std::ranges::sort(non_finite_);
   awaits_last_drafts_ = false;
   for (int64_t row = 0; const Chunk& chunk : schedule_.chunks) {
-    // The device counts right drafts past a stop token, so the chunk of a sequence that has ended may be anywhere.
-    const bool is_void = chunk.sequence->is_leaving || std::ranges::binary_search(non_finite_, chunk.sequence->id);
+    const bool is_void = chunk.sequence->is_overrun || std::ranges::binary_search(non_finite_, chunk.sequence->id);
     if (!is_void) advance_chunk(chunk, row);
     row += 1 + std::ssize(chunk.drafts);
   }

@@ -57,6 +57,8 @@ struct Sequence {
   /// The drafts that were queued with it. Each right one will move the sequence on by a token, and a row.
   int64_t num_awaited_drafts = 0;
   int64_t num_received_drafts = 0;  ///< The right ones, once they have joined `tokens` and until they are given out.
+  /// The device has counted right drafts past a stop token, so the queued chunk is not where the scheduler put it.
+  bool is_overrun = false;
   /// Where the last batch left this sequence's token on the device. The next batch reads it there.
   std::optional<int64_t> picked_row;
 

@@ -6,6 +6,14 @@
 #include "selection/reference_provider.h"
 
 namespace tenon {
+namespace {
+
+// Native kernels that are not invariant are passed over, since others in their slot stand in for them.
+bool is_named_and_variable(const Provider& provider, const Selection::Rule* rule) {
+  return rule != nullptr && provider.slot != kNativeSlot && rule->names(provider.slot) && !provider.batch_invariant;
+}
+
+}  // namespace
 
 Refusal refusal_of(const Provider& provider, const Call& call) {
   Refusal refusal;
@@ -52,6 +60,12 @@ bool Selector::allows_only_native(const Call& call) const {
                              [](const Provider* provider) { return provider->slot == kNativeSlot; });
 }
 
+bool Selector::names_variable_provider() const {
+  return std::ranges::any_of(registry_->providers(), [&](const Provider& provider) {
+    return is_named_and_variable(provider, policy_.selection.find(provider.op));
+  });
+}
+
 Refusal Selector::refusal(const Provider& provider, const Call& call) const {
   if (policy_.deterministic && !provider.batch_invariant) return "is not batch-invariant";
   if (policy_.strict && provider.copies_to_host && &call.device() != &host_device()) {
@@ -76,9 +90,7 @@ Choice Selector::choose(const Call& call) {
   const Selection::Rule* rule = policy_.selection.find(call.name());
   std::vector<std::string> refusals;
   for (const Provider* provider : candidates(call, rule)) {
-    // Native kernels that are not invariant are passed over, since others in their slot stand in for them.
-    const bool is_named = rule != nullptr && provider->slot != kNativeSlot && rule->names(provider->slot);
-    if (policy_.deterministic && is_named && !provider->batch_invariant) {
+    if (policy_.deterministic && is_named_and_variable(*provider, rule)) {
       refuse("{}: {} selects the provider '{}', which is not batch-invariant, so deterministic forbids it", call.name(),
              rule->source, provider->name);
     }

@@ -36,6 +36,8 @@ class Selector {
   /// Whether the selection leaves only Tenon's own kernels for the call's operator. Those of them that are
   /// batch-invariant agree to the bit, which no other provider promises.
   bool allows_only_native(const Call& call) const;
+  /// Whether the selection names a provider that `deterministic` would refuse, for any operator.
+  bool names_variable_provider() const;
   bool is_deterministic() const { return policy_.deterministic; }
   void make_deterministic() { policy_.deterministic = true; }
 

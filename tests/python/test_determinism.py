@@ -142,3 +142,11 @@ def test_a_selected_provider_that_is_not_invariant_is_refused_by_name(checkpoint
         else:
             with pytest.raises(ValueError, match="rms_norm: ops selects the provider 'by_batch', which is not batch"):
                 open_llm(checkpoint, ops=selection, deterministic=True)
+
+
+def test_the_default_yields_to_a_provider_that_only_some_requests_call(checkpoint):
+    tenon.provider("copy_", name="unpromised", device="cpu")(lambda *given: tenon.ops.copy_(*given, provider="native"))
+    llm = open_llm(checkpoint, ops={"copy_": {"implementations": ["unpromised"]}})
+    assert not llm.deterministic
+    form = tenon.StructuredOutputsParams(choice=["a", "b"])
+    assert generate(llm, "ab", structured_outputs=form, ignore_eos=False)[0].outputs[0].text in form.choice

@@ -226,7 +226,8 @@ def test_bench_counts_the_weights_of_transformers_and_the_keys_in_each_window(de
     weights = sum(tensor.numel() * (8 / 128 if "experts" in name else 1) for name, tensor in model.named_parameters())
     cached = 2 * (25 * 1024 * 8 * 256 + 5 * 30_000 * 2 * 512)
     meter = open_meter(SHAPE, EngineOptions(device=device, dtype="float16"))  # Which no provider packs smaller.
-    assert 1 <= meter.decode([30_000]).bytes / (2 * (weights + cached)) < 1.005
+    saved = model.lm_head.weight.numel() if device == "cuda" else 0  # By the head's int8 copy.
+    assert 1 <= meter.decode([30_000]).bytes / (2 * (weights + cached) - saved) < 1.005
 
 
 @pytest.mark.parametrize(("kind", "start"), [("4-e", [BOS]), ("3", [])])

@@ -261,7 +261,7 @@ class Step {
   void call(const Call& whole) {
     Recorder recorder(cuda::gpu_device(), selector_);
     recorder.call(whole);
-    counted_workspace = quantized_workspace_bytes(recorder);
+    counted_workspace = largest_workspace_bytes(recorder);
     for (const Recorder::Step& step : recorder.steps()) {
       std::ranges::copy(launch(*step.provider, step.call), std::back_inserter(launches));
       const std::set<std::string_view> passes = {

@@ -426,7 +426,7 @@ class MmaDeltaRule : public Kernel<ops::GatedDeltaRule> {
     const int64_t sequences = args.ssm_state_indices.numel();
     if (args.q.dtype != DType::kBFloat16 || !args.use_qk_l2norm_in_kernel) return "is for normalised bfloat16 keys";
     // Narrow keys are nearly parallel, and inverting a chunk's matrix then loses bits.
-    if (args.k.shape[3] < 32) return "is for keys of 32 or more";
+    if (args.k.shape[3] < 64) return "is for keys of 64 or more";
     // A sequence of one token costs a whole chunk.
     if (args.q.shape[1] < 2 * (kTokens + sequences)) return "is for longer sequences";
     if (std::max(sequences, args.v.shape[2]) > kMaxGridHeight) return "has too many sequences or heads";

@@ -399,6 +399,7 @@ class Consumer {
 
   __device__ void release_stage() {
     Barrier& emptied = header_.emptied[at_.stage];
+    fence_async_proxy();  // The weights' loads may still be in flight, and TMA would not wait for them.
     __syncwarp();
     if (lane_index() < kBlocks) kBlocks == 1 ? emptied.arrive() : emptied.arrive_in_block(lane_index());
     at_.advance(stages_);
