@@ -190,6 +190,7 @@ class WarpProduct {
       await_products<0>();
       settle(sums);
       totals.add_scaled(sums, of_rows, at.token_scales());
+      fence_async_proxy();  // The scales' loads may still be in flight, and TMA would not wait for them.
       at.release();
     }
   }
