@@ -97,6 +97,11 @@ __device__ V __shfl_xor_sync(uint64_t mask, V value, int distance, int width) {
   return value;
 }
 
+template <class V>
+__device__ V __shfl_sync(uint64_t mask, V value, int lane, int width) {
+  return __shfl_xor_sync(mask, value, static_cast<int>(threadIdx.x % width) ^ lane, width);
+}
+
 __device__ inline int __syncthreads_count(bool holds) {
   __shared__ int count;
   if (threadIdx.x == 0) count = 0;
@@ -111,5 +116,6 @@ __device__ inline int __syncthreads_count(bool holds) {
 __device__ inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 __device__ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 __device__ inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
+#define __expf expf  // glibc declares the name, and does not export it.
 __device__ inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 __device__ inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
