@@ -8,6 +8,14 @@ using namespace linear_attention;
 
 struct OneBlock {
   static constexpr int kBlocks = 1;
+  static constexpr bool kIsDynamic = false;
+
+  template <class T>
+  __device__ static SharedToken<T>* shared_tokens() {
+    __shared__ SharedToken<T> tokens[kTokensAtOnce];
+    return tokens;
+  }
+
   __device__ static void meet() { __syncthreads(); }
   __device__ static const float* in_block(int /*rank*/, const float* shared) { return shared; }
 };

@@ -11,6 +11,7 @@
 // so their blocks take a ticket once they have read it, and only the last of them writes it.
 //
 // A Team has kBlocks, meet(), which is its barrier, and in_block(rank, address), which finds another's shared memory.
+// Its shared_tokens() are dynamic shared memory if kIsDynamic, which the portable tier lacks.
 namespace tenon::cuda::linear_attention {
 
 constexpr int kValueDim = 128;
@@ -41,7 +42,7 @@ struct alignas(Quad) Shared {
   bool writes_keys;
 };
 
-/// Dynamic shared memory has one for each token that is taken at once.
+/// Shared memory has one for each token that is taken at once.
 template <class T>
 struct alignas(Quad) SharedToken {
   float mixed[kChannels];  ///< The query, the key and the value.
@@ -175,11 +176,34 @@ __device__ float normed_output(const float* outputs, int channel, int value_dim,
   return output * inverse_rms(squares, value_dim, epsilon);
 }
 
+/// Writes the outputs of `count` tokens from `first`, and moves the convolution past them.
+template <class T, class Team>
+__device__ void finish_tokens(const Params<T>& p, Shared& shared, const SharedToken<T>* tokens, int first, int count,
+                              const Channel<T>& query_or_key, const Channel<T>& value, float norm_weight) {
+  const DeltaRule<T>& rule = p.rule;
+  const Convolution<T>& convolution = p.convolution;
+  const int head = static_cast<int>(blockIdx.x / Team::kBlocks);
+  const auto rank = static_cast<int>(blockIdx.x % Team::kBlocks);
+  const int thread = static_cast<int>(threadIdx.x);
+  const int half = thread / kKeyDim;
+  const int i = thread % kKeyDim;
+#pragma unroll 1
+  for (int t = 0; t < count; ++t) {
+    const bool leads = t % Team::kBlocks == rank;
+    if (leads && half == 1) {
+      const float result = normed_output<Team>(tokens[t].outputs, i, rule.value_dim, p.epsilon) * norm_weight *
+                           silu(static_cast<float>(tokens[t].inputs[kThreads + thread]));
+      if (i < rule.value_dim) rule.out.at(first + t, head)[i] = static_cast<T>(result);
+    }
+    if (half == 0) value.finish(convolution, shared, tokens[t], first + t, leads);
+    query_or_key.finish(convolution, shared, tokens[t], first + t, shared.writes_keys);
+  }
+}
+
 template <class T, class Team>
 __global__ void __launch_bounds__(kThreads, Team::kBlocks == 1 ? 2 : 3) conv_delta_rule_norm_kernel(const Params<T> p) {
   __shared__ Shared shared;
-  extern __shared__ Quad shared_tokens[];
-  auto* const tokens = reinterpret_cast<SharedToken<T>*>(shared_tokens);
+  SharedToken<T>* const tokens = Team::template shared_tokens<T>();
   const DeltaRule<T>& rule = p.rule;
   const Convolution<T>& convolution = p.convolution;
   const int head = static_cast<int>(blockIdx.x / Team::kBlocks);
@@ -245,17 +269,7 @@ __global__ void __launch_bounds__(kThreads, Team::kBlocks == 1 ? 2 : 3) conv_del
     if (takes_ticket) shared.writes_keys = ticket == last_ticket;
     Team::meet();
 
-#pragma unroll 1
-    for (int t = 0; t < count; ++t) {
-      const bool leads = t % Team::kBlocks == rank;
-      if (leads && half == 1) {
-        const float result = normed_output<Team>(tokens[t].outputs, i, rule.value_dim, p.epsilon) * norm_weight *
-                             silu(static_cast<float>(tokens[t].inputs[kThreads + thread]));
-        if (i < rule.value_dim) rule.out.at(first + t, head)[i] = static_cast<T>(result);
-      }
-      if (half == 0) value.finish(convolution, shared, tokens[t], first + t, leads);
-      query_or_key.finish(convolution, shared, tokens[t], first + t, shared.writes_keys);
-    }
+    finish_tokens<T, Team>(p, shared, tokens, first, count, query_or_key, value, norm_weight);
     // Nothing may be overwritten, and no block may end, until all have read.
     if (Team::kBlocks > 1 || first + count < end) Team::meet();
   }
@@ -282,7 +296,7 @@ class DecodeKernel : public Kernel<ops::ConvDeltaRuleNorm> {
   static Grid grid(const Op& args) {
     const auto blocks = static_cast<unsigned>(args.state.shape[1] * Team::kBlocks);
     return {dim3(blocks, static_cast<unsigned>(args.state_indices.numel())), kThreads,
-            tokens_at_once(args) * sizeof(SharedToken<T>)};
+            Team::kIsDynamic ? tokens_at_once(args) * sizeof(SharedToken<T>) : 0};
   }
 
   template <class T>

@@ -267,6 +267,16 @@ struct Expanding {
   int64_t columns;
 };
 
+/// Adds to the elements in [first, end) alone.
+template <class Columns>
+__device__ Columns add_within(Columns values, const float (&sums)[Columns::kSize], int first, int end) {
+#pragma unroll
+  for (int i = 0; i < Columns::kSize; ++i) {
+    if (i >= first && i < end) values.set(i, values[i] + sums[i]);
+  }
+  return values;
+}
+
 /// The whole block adds one slice's delta for a group. A thread has the pack at `column`, of which it changes those
 /// in [first, end).
 template <class Columns, class G, class T>
@@ -312,15 +322,10 @@ __device__ void expand_tile(const Expanding<T>& p, const Group<G::kTokens>& grou
     }
   }
   if (!is_active) return;
-  const auto lowest = static_cast<int>(first - column);
-  const auto beyond = static_cast<int>(end - column);
 #pragma unroll
   for (int t = 0; t < G::kTokens; ++t) {
-    Columns results = values[t].get();
-#pragma unroll
-    for (int i = 0; i < Columns::kSize; ++i) {
-      if (i >= lowest && i < beyond) results.set(i, results[i] + sums[t][i]);
-    }
+    const Columns results =
+        add_within(values[t].get(), sums[t], static_cast<int>(first - column), static_cast<int>(end - column));
     if (t < group.count) results.store(p.out.row(group.tokens[t]) + column);
   }
 }

@@ -30,6 +30,27 @@ __device__ unsigned* ticket_of(const Params& params, int index, int number) {
 template <class L>
 constexpr int kMostBlocksPerSm = L::kDim <= 128 && L::kHalves == 1 ? 3 : 2;
 
+/// In a cluster, a tile goes on from the maxima of the one before, which come as `message` unless that is negative.
+template <class L>
+__device__ __forceinline__ void raise_maxima(WarpAttention<L>& attention, const Relay<L::kColumns>& relay,
+                                             const ScoreScale& scale, int message, bool is_last) {
+  float most[L::kHalves];
+  attention.find_most(most);
+  if (relay.is_used() && message >= 0) relay.receive_maxima(message, attention.rows);
+  attention.raise(most, scale.to_base2());
+  if (relay.is_used() && !is_last) relay.send_maxima(attention.rows);
+}
+
+/// Likewise for the sums.
+template <class L>
+__device__ __forceinline__ void weigh_tile(WarpAttention<L>& attention, const Relay<L::kColumns>& relay, int stage,
+                                           int message, bool is_last) {
+  const auto operands = attention.load_operands(stage);
+  if (relay.is_used() && message >= 0) relay.receive_sums(message, attention.rows);
+  attention.weigh(operands);
+  if (relay.is_used() && !is_last) relay.send_sums(attention.rows);
+}
+
 template <class L>
 __global__ void __maxnreg__(kMostBlocksPerSm<L> == 3 ? 80 : 128)
     attention_decode_kernel(const __grid_constant__ Params params) {
@@ -72,16 +93,11 @@ __global__ void __maxnreg__(kMostBlocksPerSm<L> == 3 ? 80 : 128)
   unsigned reader = 0;
   int message = work.rank == 0 ? -1 : 0;
   for (int tile = work.first_own_tile(), stage = 0;; ++message, stage = (stage + 1) % L::kStages) {
-    const bool receives = relay.is_used() && message >= 0;
     const bool is_last = tile + 1 == work.end_tile;
     loader.template finish</*kIsValues=*/false>(shared.keys[stage], tile, tokens);
     if (loader.has_keys()) attention.score(stage, tile, scale);
     __syncthreads();
-    float most[L::kHalves];
-    attention.find_most(most);
-    if (receives) relay.receive_maxima(message, attention.rows);
-    attention.raise(most, scale.to_base2());
-    if (relay.is_used() && !is_last) relay.send_maxima(attention.rows);
+    raise_maxima(attention, relay, scale, message, is_last);
     if (loader.has_keys()) attention.exponentiate(scale.to_base2());
     loader.start_keys(shared.keys[stage]);
     loader.template finish</*kIsValues=*/true>(shared.values[stage], tile, tokens);
@@ -94,12 +110,7 @@ __global__ void __maxnreg__(kMostBlocksPerSm<L> == 3 ? 80 : 128)
     } else if (is_last && tokens.count() > 0 && threadIdx.x == 0) {
       reader = atomicInc(ticket_of(params, queries.index, division.row_blocks), readers - 1);
     }
-    if (has_sums) {
-      const auto operands = attention.load_operands(stage);
-      if (receives) relay.receive_sums(message, attention.rows);
-      attention.weigh(operands);
-      if (relay.is_used() && !is_last) relay.send_sums(attention.rows);
-    }
+    if (has_sums) weigh_tile(attention, relay, stage, message, is_last);
     const int span = tile >> division.log_span_tiles;
     if (is_last || (tile + 1) >> division.log_span_tiles != span) {
       results.end_span(span - work.first_span);

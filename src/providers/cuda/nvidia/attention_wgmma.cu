@@ -300,7 +300,8 @@ class Consumer {
     const int last_tile = task_ends ? task.end_tile - 1 : tile_ - 1;
     const int thread = consumer_thread();
     RowStatistics rows[2] = {RowStatistics::of(span[0]), RowStatistics::of(span[1])};
-    if (warp_uniform(last_tile / kSpanTiles != task.first_tile / kSpanTiles) != 0) merge_earlier_spans(thread, rows);
+    if (warp_uniform(last_tile / kSpanTiles != task.first_tile / kSpanTiles ? 1 : 0) != 0)
+      merge_earlier_spans(thread, rows);
     if (task_ends) return write_results(thread, rows);
     __syncwarp();
     if (thread % 4 == 0)

@@ -80,7 +80,7 @@ class CodedBrick {
 
   /// The whole warp calls it.
   __device__ void apply_patches(int brick) {
-    for (unsigned seers = __ballot_sync(kAllLanes, sees_patch(brick)); seers != 0;) {
+    for (unsigned seers = __ballot_sync(kAllLanes, static_cast<int>(sees_patch(brick))); seers != 0;) {
       const int seer = 31 - __clz(static_cast<int>(seers));
       seers ^= 1U << seer;
       Patch patch;

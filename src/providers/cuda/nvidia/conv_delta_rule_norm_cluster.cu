@@ -10,6 +10,13 @@ using namespace linear_attention;
 
 struct Cluster {
   static constexpr int kBlocks = 4;
+  static constexpr bool kIsDynamic = true;
+
+  template <class T>
+  __device__ static SharedToken<T>* shared_tokens() {
+    extern __shared__ Quad memory[];
+    return reinterpret_cast<SharedToken<T>*>(memory);
+  }
 
   __device__ static void meet() {
     __syncwarp();

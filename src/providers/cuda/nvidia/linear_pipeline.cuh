@@ -41,7 +41,7 @@ __host__ __device__ constexpr int stage_bytes(int tokens) { return 2 * kPanelSta
 struct Flow {
   int stages;
   int prefetched_steps;  ///< Before the previous kernel ends. Those past the ring go to the L2 cache.
-  Eviction eviction;
+  Eviction eviction = Eviction::kNormal;
 };
 
 template <class T>
@@ -271,7 +271,8 @@ class CodedWeights {
  public:
   __device__ CodedWeights(const std::byte* stage, int warp, int /*coded*/)
       : bricks_{brick_in(stage, 0, warp), brick_in(stage, 1, warp)} {
-    if (__builtin_expect(__any_sync(kAllLanes, bricks_[0].sees_patch(warp) | bricks_[1].sees_patch(warp)), 0)) {
+    const int sees = static_cast<int>(bricks_[0].sees_patch(warp)) | static_cast<int>(bricks_[1].sees_patch(warp));
+    if (__builtin_expect(__any_sync(kAllLanes, sees), 0) != 0) {
       for (CodedBrick& brick : bricks_) brick.apply_patches(warp);
     }
   }
@@ -298,7 +299,7 @@ class PlainWeights {
       load_matrices<false>(fragments_.slices[slice],
                            panel + swizzled(warp * kBrickRowsOfPanel + lane % 8, 2 * slice + lane / 16));
     }
-    if (__builtin_expect(coded == 0, 1)) return;
+    if (__builtin_expect(coded, 0) == 0) return;
     CodedBrick brick = brick_in(stage, coded / 2, warp);
     brick.apply_patches(warp);
     coded == 1 ? fragments_.place(brick, 0) : fragments_.place(brick, 1);

@@ -140,22 +140,7 @@ class Block {
 #pragma unroll
           for (int i = 0; i < kSums; ++i) totals[0][i] = earlier[i] += totals[0][i];
         } else {
-          float4* kept = params_.earlier_spans + blockIdx.x * (kPanels * kSums / 4 * kMultipliers) + threadIdx.x;
-          if (first > 0) {
-#pragma unroll
-            for (int i = 0; i < kPanels * kSums; i += 4) {
-              const float4 four = __ldcg(kept + i / 4 * kMultipliers);
-              float* own = &totals[i / kSums][i % kSums];
-              own[0] += four.x, own[1] += four.y, own[2] += four.z, own[3] += four.w;
-            }
-          }
-          if (!is_last) {
-#pragma unroll
-            for (int i = 0; i < kPanels * kSums; i += 4) {
-              const float* own = &totals[i / kSums][i % kSums];
-              __stcg(kept + i / 4 * kMultipliers, float4{own[0], own[1], own[2], own[3]});
-            }
-          }
+          join_earlier_spans(totals, first, is_last);
         }
         if (is_last) break;
       }
@@ -172,6 +157,26 @@ class Block {
 
  private:
   using Stage = typename Shared<kPanels>::Stage;
+
+  /// Through the workspace, since a wide tile has no registers for them.
+  __device__ void join_earlier_spans(float (&totals)[kPanels][kSums], int first, bool is_last) const {
+    float4* kept = params_.earlier_spans + blockIdx.x * (kPanels * kSums / 4 * kMultipliers) + threadIdx.x;
+    if (first > 0) {
+#pragma unroll
+      for (int i = 0; i < kPanels * kSums; i += 4) {
+        const float4 four = __ldcg(kept + i / 4 * kMultipliers);
+        float* own = &totals[i / kSums][i % kSums];
+        own[0] += four.x, own[1] += four.y, own[2] += four.z, own[3] += four.w;
+      }
+    }
+    if (!is_last) {
+#pragma unroll
+      for (int i = 0; i < kPanels * kSums; i += 4) {
+        const float* own = &totals[i / kSums][i % kSums];
+        __stcg(kept + i / 4 * kMultipliers, float4{own[0], own[1], own[2], own[3]});
+      }
+    }
+  }
 
   __device__ static int rank() { return static_cast<int>(blockIdx.x % kBlocks); }
   __device__ static int first_token(int warp) { return 16 * warp + lane_index() / 4; }

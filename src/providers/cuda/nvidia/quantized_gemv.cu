@@ -8,6 +8,11 @@
 namespace tenon::cuda::quantized::gemv {
 namespace {
 
+template <class T>
+__device__ float weighted(float result, const Choice& choice, const Piece& piece) {
+  return choice.expert >= 0 && piece.index == 0 ? round_to<T>(choice.weight * result) : 0;
+}
+
 template <class T, Format kFormat, Role kRole>
 __global__ void __maxnreg__(96) quantized_gemv_kernel(const __grid_constant__ Params<T> p) {
   if constexpr (kHasWgmma || kFormat != Format::kFloat8) {
@@ -37,8 +42,7 @@ __global__ void __maxnreg__(96) quantized_gemv_kernel(const __grid_constant__ Pa
     const float bias = kRole == Role::kDense && product.bias != nullptr ? product.bias_of<T>(row) : 0;
 
     float result = own.run();
-    if (kRole == Role::kDowns)
-      result = choice.expert >= 0 && piece.index == 0 ? round_to<T>(choice.weight * result) : 0;
+    if (kRole == Role::kDowns) result = weighted<T>(result, choice, piece);
     if (kRole != Role::kGatesAndUps) result = add_parts(result, share, p.division.parts);
     if (kRole != Role::kDowns) result = fmaf(result, scale, bias);
     T* out = reinterpret_cast<T*>(product.out) + token * product.out_stride + share.matrix * product.columns;
