@@ -19,7 +19,7 @@ def bar(x: float, y: float, width: float, colour: str) -> str:
 
 def main() -> None:
     rows = ROW.findall((DOCS / "performance.md").read_text())
-    width, height = LEFT + SPAN + 30, TOP + PITCH * len(rows) + 6
+    width, height = LEFT + SPAN + 80, TOP + PITCH * len(rows) + 6
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>', label(12, 26, "Share of the H100's limit")]
     parts += [f'<path d="M{LEFT + SPAN} {TOP - 12}V{height - 6}" stroke="#57606a" stroke-dasharray="3"/>']
     parts += [label(LEFT + SPAN, 26, "100%", "middle")]
