@@ -114,9 +114,7 @@ template <class P, class T = typename P::Element>
 __global__ void __launch_bounds__(kThreads) causal_conv1d_kernel(const Params<T> args) {
   // This does not let the next kernel start early. The delta rule's blocks would pair up on the first SMs to fall idle,
   // and then take twice as long.
-#if defined(GPU_AWAIT_EARLIER_KERNELS)
-  GPU_AWAIT_EARLIER_KERNELS();
-#endif
+  only_await_earlier_kernels();
   const int channel = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * P::kSize;
   if (channel >= args.channels) return;
   const ops::StateSlots& slots = args.slots;

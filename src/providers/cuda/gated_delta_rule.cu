@@ -34,9 +34,6 @@ struct Place {
 __device__ int group_index() { return static_cast<int>(threadIdx.x / kRowLanes); }
 __device__ int group_lane() { return static_cast<int>(threadIdx.x % kRowLanes); }
 
-/// Tells the compiler that a branch on `value` keeps the warp together, which it would otherwise test at every token.
-__device__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0, kWarpSize); }
-
 /// One lane's part of a token, as it is stored.
 template <class T, int kHeads>
 class RawToken {
@@ -209,8 +206,9 @@ __global__ void __launch_bounds__(kThreads, 2) gated_delta_rule_kernel(const Del
   const Place place{args.slots.num_sequences() - 1 - static_cast<int>(blockIdx.z), first_head,
                     first_head / args.heads_per_key, static_cast<int>(blockIdx.x) * kGroups};
   await_earlier_kernels();
-  const int begin = uniform(args.slots.start(place.sequence));
-  const int end = uniform(args.slots.start(place.sequence + 1));
+  // The compiler would otherwise test at every token whether the warp is still together.
+  const int begin = warp_uniform(args.slots.start(place.sequence));
+  const int end = warp_uniform(args.slots.start(place.sequence + 1));
   if (begin >= end) return;
   Recurrence<T, kHeads> recurrence(args, place);
   RawToken<T, kHeads> raw;
@@ -221,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, 2) gated_delta_rule_kernel(const Del
     const int slot = args.slots.after(place.sequence, min(first + group_index(), end - 1));
     raw.stage(tile[group_index()], args, gating);
     if (group_lane() == 0) tile[group_index()].slot = slot;
-    const bool has_slots = uniform(__syncthreads_count(slot >= 0 ? 1 : 0)) != 0;
+    const bool has_slots = warp_uniform(__syncthreads_count(slot >= 0 ? 1 : 0)) != 0;
     if (first + kGroups < end) raw.load(args, place, min(first + kGroups + group_index(), end - 1), has_wide_keys);
     const int count = min(kGroups, end - first);
     has_slots || count < kGroups ? recurrence.run(tile, first, count) : recurrence.run_whole(tile, first);

@@ -103,6 +103,9 @@ __device__ V warp_reduce(V value, Combine combine) {
   return value;
 }
 
+/// Tells the compiler that a value is the same in the whole warp, all of which must call it.
+__device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0, kWarpSize); }
+
 /// Every thread of the block gets the result. Warps are combined in order.
 template <class V, class Combine>
 __device__ V block_reduce(V value, Combine combine) {
@@ -118,23 +121,32 @@ __device__ V block_reduce(V value, Combine combine) {
 
 __device__ inline int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
-/// With programmatic dependent launch (PDL), a kernel starts while its predecessors in the stream still run. Every
-/// thread must call this before it touches anything but immutable tensors. It first lets the next kernel launch, and
-/// then waits.
-__device__ inline void await_earlier_kernels() {
-#if defined(GPU_AWAIT_EARLIER_KERNELS)
+/// With programmatic dependent launch (PDL), the next kernel in the stream starts once every block of this one has
+/// called this, or has ended.
+__device__ inline void start_next_kernel() {
+#if defined(GPU_START_NEXT_KERNEL)
   GPU_START_NEXT_KERNEL();
+#endif
+}
+
+/// So a kernel may start while its predecessors still run. Every thread must call this, or one of the next two, before
+/// it touches anything but immutable tensors.
+__device__ inline void only_await_earlier_kernels() {
+#if defined(GPU_AWAIT_EARLIER_KERNELS)
   GPU_AWAIT_EARLIER_KERNELS();
 #endif
 }
 
-/// Likewise, but it waits first. So the next kernel may read what this one's predecessors wrote without a wait of its
-/// own.
+/// The usual way.
+__device__ inline void await_earlier_kernels() {
+  start_next_kernel();
+  only_await_earlier_kernels();
+}
+
+/// It waits first. So the next kernel may read what this one's predecessors wrote without a wait of its own.
 __device__ inline void await_earlier_kernels_alone() {
-#if defined(GPU_AWAIT_EARLIER_KERNELS)
-  GPU_AWAIT_EARLIER_KERNELS();
-  GPU_START_NEXT_KERNEL();
-#endif
+  only_await_earlier_kernels();
+  start_next_kernel();
 }
 
 /// Counts this block on an atomic counter from Tickets. True in the last of `blocks` to arrive, which then sees all

@@ -137,9 +137,6 @@ __device__ inline bool is_elected() {
   return elected != 0;
 }
 
-/// Tells the compiler that a value is the same in the whole warp.
-__device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 /// Registers per thread after setmaxnreg, for a block of one producer and two consumer warpgroups.
 constexpr int kProducerRegisters = 40;
 constexpr int kConsumerRegisters = 232;
