@@ -50,7 +50,7 @@ void Runner::start(const Schedule& schedule) {
     followers_.share_inputs(plans, settling);
     run(settling);
   }
-  if (makes_drafts(shape)) make_drafts(schedule);
+  if (inputs.makes_drafts(shape)) make_drafts(schedule);
   run(started_);
 }
 
@@ -109,7 +109,7 @@ void Runner::collect(std::vector<Pick>& picks) {
   drafting_seconds_ = 0;
   if (!batch.head) return;
   Stream& copies = *worker_->backend().copies;
-  if (makes_drafts(batch.layers.value())) {
+  if (inputs.makes_drafts(batch.layers.value())) {
     const DraftBuffers& drafting = worker_->plans().draft_buffers(batch.buffers);
     drafting_seconds_ = drafting.ended->microseconds_since(*drafting.begun) / 1e6;
     inputs.download_drafts(*batch.layers, copies);
@@ -157,7 +157,7 @@ void Runner::finish(const Schedule& schedule, std::vector<Scores>& scores) {
     if (chunk.sequence->awaits_scores()) scores.push_back(score(chunk, inputs.first_token(index)));
   }
   if (!started_.head) {
-    if (makes_drafts(started_.layers.value())) await_drafts(schedule);
+    if (inputs.makes_drafts(started_.layers.value())) await_drafts(schedule);
     if (std::ranges::any_of(schedule.chunks, &Chunk::samples)) started_.head = upload_settings(schedule);
     if (worker_->plans().has_mtp()) started_.remembered = started_.layers;
     worker_->backend().copies->synchronize();

@@ -46,7 +46,6 @@ class Runner {
     std::string grammar_error;
   };
 
-  bool makes_drafts(const StepShape& shape) const { return shape.verifies && worker_->plans().has_mtp(); }
   void make_drafts(const Schedule& schedule);
   void await_drafts(const Schedule& schedule);
   void place_adapters(const Schedule& schedule);

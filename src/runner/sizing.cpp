@@ -208,17 +208,12 @@ std::optional<Limits> fit_with_optional_bytes(int64_t bytes, const Limits& witho
 int64_t largest_workspace_bytes(const Recorder& recording) {
   int64_t most = 0;
   for (const Recorder::Step& step : recording.steps()) {
+    if (step.provider->slot != kNativeSlot) continue;
     Call call = step.call;
-    bool grows = false;
     call.for_each_tensor([&](const FieldInfo& field, Tensor& tensor) {
-      grows |= field.is_cache;
-      if (field.role != Role::kWeight) return;
-      grows |= !is_float(tensor.dtype);
-      tensor.packing = step.provider->packing;  // As it will be, once it is loaded.
+      if (field.role == Role::kWeight) tensor.packing = step.provider->packing;  // As it will be, once it is loaded.
     });
-    if (grows && step.provider->slot == kNativeSlot) {
-      most = std::max(most, step.provider->prepare(call)->workspace_bytes());
-    }
+    most = std::max(most, step.provider->prepare(call)->workspace_bytes());
   }
   return most;
 }

@@ -40,8 +40,7 @@ std::optional<Limits> fit_with_optional_bytes(int64_t bytes, const Limits& witho
 /// The sequences that may run at once, so that some slots of recurrent state are left for snapshots.
 int64_t seats_beside_snapshots(const Limits& limits);
 
-/// Among the native calls whose workspace grows with the step on a GPU. Those with quantised weights hold a copy of
-/// their whole input, and attention holds the results of its splits.
+/// Among the native calls. Other providers may need real tensors to be prepared.
 int64_t largest_workspace_bytes(const Recorder& recording);
 
 }  // namespace tenon

@@ -66,6 +66,8 @@ class StepInputs {
   Tensor input_offsets(int64_t rows) const { return carve_head(rows).input_offsets; }
   /// Likewise: the position of the token that each row picks.
   Tensor draw_positions(int64_t rows) const { return carve_head(rows).draw_positions; }
+  /// Whether the step's drafts are made on the device, by an MtpHead.
+  bool makes_drafts(const StepShape& shape) const { return feeds_mtp_ && shape.verifies; }
   DraftPass draft_pass(const StepShape& shape, int64_t index) const;
   /// For each chunk with drafts, the row of the last batch's hidden states that the first pass goes on from.
   Tensor hidden_rows(const StepShape& shape) const { return carve(shape).passes.hidden_rows; }
@@ -136,7 +138,6 @@ class StepInputs {
   };
 
   // step_inputs.cpp: shapes, and where each tensor lies.
-  bool makes_drafts(const StepShape& shape) const { return feeds_mtp_ && shape.verifies; }
   int64_t padded_sequences(int64_t count) const;
   int64_t padded_pages(int64_t num_keys) const;
   int64_t padded_drafts(const StepShape& shape) const;
