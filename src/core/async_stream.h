@@ -17,6 +17,9 @@ class Fence {
 class AsyncStream : public Stream {
  public:
   virtual std::unique_ptr<Fence> create_fence() = 0;
+  /// During a capture: `trunk` queues on this stream, and `branch` on the one that it is given. The graph may run the
+  /// two side by side, and what is queued afterwards follows both.
+  virtual void capture_side_by_side(const std::function<void()>& trunk, const std::function<void(Stream&)>& branch) = 0;
 };
 
 }  // namespace tenon

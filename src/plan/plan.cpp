@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include "core/async_stream.h"
+
 namespace tenon {
 
 Plan::Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trace, CallObserver* observer)
@@ -20,7 +22,9 @@ Plan::Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trac
     });
     auto prepared = recorded.provider->prepare(call);
     workspace_bytes_ = std::max(workspace_bytes_, prepared->workspace_bytes());
-    steps_.push_back({std::move(call), recorded.provider, recorded.layer, std::move(prepared)});
+    // All calls share one workspace, and a trace times them one after another.
+    const bool is_beside = recorded.may_run_beside_previous && prepared->workspace_bytes() == 0 && trace == nullptr;
+    steps_.push_back({std::move(call), recorded.provider, recorded.layer, std::move(prepared), is_beside});
     if (trace != nullptr) descriptions_.push_back(Trace::describe(recorded));
   }
   while (trace != nullptr && marks_.size() <= steps_.size()) marks_.push_back(stream.create_mark());
@@ -57,22 +61,35 @@ void Plan::bind(std::byte* arena) {
     ++segments.back().last;
   }
   for (Segment& segment : segments) {
-    if (replay_ == Replay::kGraph && steps_[segment.first].provider->capturable) {
-      segment.graph = stream_->capture([&] { enqueue(segment); });
-    }
+    if (replay_ == Replay::kGraph && steps_[segment.first].provider->capturable) segment.graph = capture(segment);
   }
   segments_ = std::move(segments);
 }
 
+void Plan::enqueue_step(size_t index, Stream& stream) const {
+  if (trace_ != nullptr && index == 0) marks_[0]->record();
+  const Step& step = steps_[index];
+  const auto run = [&] { step.prepared->run(step.call, {stream, bound_arena_ + temporary_bytes_}); };
+  observer_ == nullptr ? run() : observer_->observe({&step.call, step.provider, step.layer, &stream, run});
+  if (trace_ != nullptr) marks_[index + 1]->record();
+}
+
 void Plan::enqueue(const Segment& segment) const {
-  const Launch launch{*stream_, bound_arena_ + temporary_bytes_};
-  for (size_t i = segment.first; i < segment.last; ++i) {
-    if (trace_ != nullptr && i == 0) marks_[0]->record();
-    const Step& step = steps_[i];
-    const auto run = [&] { step.prepared->run(step.call, launch); };
-    observer_ == nullptr ? run() : observer_->observe({&step.call, step.provider, step.layer, stream_, run});
-    if (trace_ != nullptr) marks_[i + 1]->record();
-  }
+  for (size_t i = segment.first; i < segment.last; ++i) enqueue_step(i, *stream_);
+}
+
+Graph Plan::capture(const Segment& segment) const {
+  auto* const async = dynamic_cast<AsyncStream*>(stream_);
+  return stream_->capture([&] {
+    for (size_t i = segment.first; i < segment.last; ++i) {
+      const auto trunk = [&] { enqueue_step(i, *stream_); };
+      if (async != nullptr && i + 1 < segment.last && steps_[i + 1].runs_beside_previous) {
+        async->capture_side_by_side(trunk, [&](Stream& side) { enqueue_step(++i, side); });
+      } else {
+        trunk();
+      }
+    }
+  });
 }
 
 void Plan::set_up(Arena& arena) {

@@ -50,6 +50,7 @@ class Plan {
     const Provider* provider;
     std::optional<int> layer;
     std::unique_ptr<Prepared> prepared;
+    bool runs_beside_previous;  ///< In a graph.
   };
 
   /// Steps [first, last), replayed by `graph` if there is one.
@@ -61,7 +62,9 @@ class Plan {
 
   std::vector<int64_t> upload_constants(const Recorder& recording);
   void bind(std::byte* arena);
+  void enqueue_step(size_t index, Stream& stream) const;
   void enqueue(const Segment& segment) const;
+  Graph capture(const Segment& segment) const;
 
   Stream* stream_;
   Replay replay_;

@@ -14,6 +14,7 @@ class Recorder final : public CallSink {
     const Provider* provider;
     std::optional<int> layer;
     std::string reason;  ///< Why it has that provider.
+    bool may_run_beside_previous = false;
   };
 
   struct Placeholder {

@@ -21,7 +21,7 @@ std::vector<ExplainedCall> explain(const EngineOptions& options) {
   for (const auto& [phase, key] : {std::pair("prefill", prefill), {"decode", decode}}) {
     Recorder recorder(*worker.backend().device, worker.backend().selector);
     worker.plans().record(recorder, key);
-    for (const auto& [call, provider, layer, reason] : recorder.steps()) {
+    for (const auto& [call, provider, layer, reason, may_run_beside_previous] : recorder.steps()) {
       calls.push_back(
           {phase, layer, std::string(call.name()), {}, provider->name, provider->slot, provider->kernel, reason});
       for (const Call& part : call.parts()) calls.back().parts.emplace_back(part.name());

@@ -6,6 +6,8 @@
 #include "ops/all_reduce.h"
 #include "ops/embedding.h"
 #include "ops/linear.h"
+#include "ops/lora_expand.h"
+#include "ops/lora_shrink.h"
 #include "plan/plan_cache.h"
 #include "support.h"
 
@@ -79,6 +81,34 @@ TEST_P(Plans, RunOnceEachTimeBeforeAndAfterALateCapture) {
   for (const double runs : {1, 2, 3}) {
     plan.run(arena);
     EXPECT_EQ(download(counter), Values{runs});
+  }
+}
+
+TEST_P(Plans, ShrinkBesideAProductUnlessTheProductWritesItsInput) {
+  const Tensor slots = upload(kInt32, {1}, {0});
+  const Tensor ranks = upload(kInt32, {1, 1}, {1});
+  const Tensor x = upload(kFloat32, {1, 2}, {1, 2});
+  for (const bool reads_product : {false, true}) {
+    Selector selector(registry, {});
+    Recorder recorder(*device, selector);
+    const Tensor out = upload(kFloat32, {1, 2}, Values(2));
+    const Tensor doubled = recorder.temporary(kFloat32, {1, 2});
+    const Tensor shrunk = recorder.temporary(kFloat32, {1, 1, 1});
+    recorder.call(ops::Add{x, x, 1, doubled});
+    recorder.call(ops::Linear{doubled, upload(kFloat32, {2, 2}, {1, 2, 3, 4}), {}, out});
+    recorder.call(ops::LoraShrink{reads_product ? out : x, upload(kFloat32, {1, 1, 1, 2}, {1, 10}), shrunk, slots,
+                                  ranks, upload(kFloat32, {1, 1}, {1})});
+    recorder.call(
+        ops::LoraExpand{shrunk, upload(kFloat32, {1, 1, 2}, {1, 2}), out, slots, ranks, upload(kInt32, {2}, {0, 2})});
+    EXPECT_EQ(recorder.steps()[2].may_run_beside_previous, !reads_product);
+    // Side by side, it must not take the memory of the product's input.
+    const std::vector<int64_t> offsets = lay_out(recorder.lifetimes()).offsets;
+    EXPECT_EQ(offsets[shrunk.placeholder] == offsets[doubled.placeholder], reads_product);
+
+    Arena arena(*device, *stream);
+    Plan plan(recorder, *stream, Plan::Replay::kGraph);
+    plan.run(arena);
+    EXPECT_EQ(download(out), reads_product ? (Values{240, 482}) : (Values{31, 64}));
   }
 }
 

@@ -83,7 +83,8 @@ Tensor Projection::project(CallSink& sink, BlockInput& input, std::optional<Acti
   const AdaptedSink* adapters = adapters_in(sink);
   const Matrix& first = matrices_.front();
   const bool is_one_product = !summed_over_ && matrices_.size() == 1;
-  const std::optional<AwaitedNorm> norm = is_one_product ? input.take_norm() : std::nullopt;
+  // With adapters the norm is a call of its own, so that lora_shrink can run beside the product.
+  const std::optional<AwaitedNorm> norm = is_one_product && adapters == nullptr ? input.take_norm() : std::nullopt;
   const Tensor& values = input.computed(sink);
   const auto activations = [&](int64_t width) { return sink.temporary(values.dtype, values.shape.with(-1, width)); };
   const Tensor out = activations(gated ? outputs_ / 2 : outputs_);

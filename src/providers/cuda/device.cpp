@@ -54,6 +54,7 @@ class GpuFence final : public Fence {
     check(GPU(EventRecordWithFlags)(event_, stream_, GPU(EventRecordDefault)), "recording an event");
   }
   void wait() override { check(GPU(EventSynchronize)(event_), "running kernels"); }
+  void hold_back(GPU(Stream_t) other) { check(GPU(StreamWaitEvent)(other, event_, 0), "ordering two streams"); }
 
  private:
   GPU(Stream_t) stream_;
@@ -106,7 +107,27 @@ class GpuStream final : public AsyncStream {
             stream = stream_] { check(GPU(GraphLaunch)(owned.get(), stream), "launching a graph"); };
   }
 
+  // The trunk is captured first, since only the branch that comes first keeps the overlap that PDL gives.
+  void capture_side_by_side(const std::function<void()>& trunk, const std::function<void(Stream&)>& branch) override {
+    if (!traits().has_dependent_launch) {  // A gain has been measured only with it.
+      trunk();
+      return branch(*this);
+    }
+    if (!side_) side_ = std::make_unique<GpuStream>();
+    side_->follow(*this);
+    trunk();
+    branch(*side_);
+    follow(*side_);
+  }
+
  private:
+  void follow(const GpuStream& other) {
+    GpuFence fence(other.stream_);
+    fence.record();
+    fence.hold_back(stream_);
+  }
+
+  std::unique_ptr<GpuStream> side_;
   GPU(Stream_t) stream_ = nullptr;
   bool is_owned_ = true;
 };

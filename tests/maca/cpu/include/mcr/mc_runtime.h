@@ -51,6 +51,7 @@ inline mcError_t mcEventCreateWithFlags(mcEvent_t* event, unsigned /*flags*/) { 
 mcError_t mcEventDestroy(mcEvent_t event);
 mcError_t mcEventRecordWithFlags(mcEvent_t event, mcStream_t stream, unsigned flags);
 inline mcError_t mcEventSynchronize(mcEvent_t /*event*/) { return mcSuccess; }
+inline mcError_t mcStreamWaitEvent(mcStream_t /*stream*/, mcEvent_t /*event*/, unsigned /*flags*/) { return mcSuccess; }
 mcError_t mcEventElapsedTime(float* milliseconds, mcEvent_t start, mcEvent_t end);
 
 namespace emulator {

@@ -48,6 +48,7 @@
 #define mcStreamEndCapture cudaStreamEndCapture
 #define mcStreamIsCapturing cudaStreamIsCapturing
 #define mcStreamSynchronize cudaStreamSynchronize
+#define mcStreamWaitEvent cudaStreamWaitEvent
 
 #if defined(__CUDACC__)
 /// A warp of 64 lanes is two of NVIDIA's, which meet at a named barrier to exchange values.
