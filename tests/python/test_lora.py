@@ -85,8 +85,8 @@ def test_adapters_on_a_quantised_base(tmp_path, adapters, device):
 
 @pytest.mark.parametrize(("scheme", "dtype"), [("awq", "float16"), ("w4a16", "bfloat16"), ("qwen-fp8", "bfloat16")])
 def test_a_quantised_base_keeps_its_bits_beside_an_adapter(tmp_path, adapters, device, scheme, dtype):
-    """Only a step with no adapter fuses the norm and the activation with the product."""
-    source = save_checkpoint(tmp_path / "plain", "qwen3", hidden_size=256, intermediate_size=1024)
+    """Only a step with no adapter fuses the activation with the product. Norms this wide can differ in order."""
+    source = save_checkpoint(tmp_path / "plain", "qwen3", hidden_size=2560, intermediate_size=1024)
     folder = quantize(source, tmp_path / "quantised", SCHEMES[scheme]).folder
     llm = open_llm(folder, device, dtype=dtype, enable_lora=True, deterministic=True, enable_prefix_caching=False)
     prompts = random_prompts(500, 9)

@@ -83,8 +83,10 @@ Tensor Projection::project(CallSink& sink, BlockInput& input, std::optional<Acti
   const AdaptedSink* adapters = adapters_in(sink);
   const Matrix& first = matrices_.front();
   const bool is_one_product = !summed_over_ && matrices_.size() == 1;
-  // With adapters the norm is a call of its own, so that lora_shrink can run beside the product.
-  const std::optional<AwaitedNorm> norm = is_one_product && adapters == nullptr ? input.take_norm() : std::nullopt;
+  // With the norm a call of its own, lora_shrink can run beside the product. But a quantised product's norm has its own
+  // order of summation, which a token must keep beside an adapter.
+  const bool takes_norm = is_one_product && (adapters == nullptr || first.quantized);
+  const std::optional<AwaitedNorm> norm = takes_norm ? input.take_norm() : std::nullopt;
   const Tensor& values = input.computed(sink);
   const auto activations = [&](int64_t width) { return sink.temporary(values.dtype, values.shape.with(-1, width)); };
   const Tensor out = activations(gated ? outputs_ / 2 : outputs_);
