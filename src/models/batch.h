@@ -45,6 +45,7 @@ struct Batch {
   Tensor cu_seqlens_q;       ///< int32 [P + 1], counted from token S.
   Tensor cu_seqlens_k;       ///< int32 [P + 1]. Not for a step that verifies drafts.
   Tensor drafted_seqlens_k;  ///< int32 [P], the drafts included. None unless the step verifies drafts.
+  Tensor read_tokens;        ///< int32 [R], the only tokens whose final states will be read. None means all.
   int64_t max_seqlen_q = 0;
   int64_t max_seqlen_k = 0;
   std::vector<PagedCache> caches;  ///< One for each of the model's `layer_caches()`.

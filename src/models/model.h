@@ -87,6 +87,8 @@ class Model {
 
   /// Writes the final, normalised state of every token to `hidden` [T, hidden_size].
   virtual void forward(CallSink& sink, const Batch& batch, const Tensor& hidden) const = 0;
+  /// If so, a batch may have `read_tokens`, and `forward` then writes only their states, to the first rows of `hidden`.
+  virtual bool can_drop_unread_tokens() const { return false; }
   virtual const LmHead& head() const = 0;
   /// Null unless the model was opened with one.
   virtual const MtpHead* mtp() const { return nullptr; }

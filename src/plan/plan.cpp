@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include <utility>
+
 #include "core/async_stream.h"
 
 namespace tenon {
@@ -110,9 +112,9 @@ void Plan::run(Arena& arena) {
     stream_->synchronize();
     trace_->add_run(descriptions_, marks_);
   }
-  if (replay_ == Replay::kGraphFromSecondRun) {
+  if (std::exchange(has_run_, true) && replay_ == Replay::kGraphAfterSecondRun) {
     replay_ = Replay::kGraph;
-    segments_.clear();
+    bind(arena.data());
   }
 }
 

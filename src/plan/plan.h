@@ -29,8 +29,8 @@ class Plan {
  public:
   enum class Replay : uint8_t {
     kDirect,
-    kGraph,  ///< Where the device has graphs. They are split around providers that cannot be captured.
-    kGraphFromSecondRun,
+    kGraph,                ///< Where the device has graphs. They are split around providers that cannot be captured.
+    kGraphAfterSecondRun,  ///< The capture follows that run's launches, so that the device works meanwhile.
   };
 
   /// With a trace, every call is timed, and a run waits for the device. With an observer, nothing is captured.
@@ -78,6 +78,7 @@ class Plan {
   int64_t temporary_bytes_ = 0;
   int64_t workspace_bytes_ = 0;
   std::byte* bound_arena_ = nullptr;
+  bool has_run_ = false;
 };
 
 }  // namespace tenon

@@ -12,8 +12,9 @@ std::vector<ExplainedCall> explain(const EngineOptions& options) {
   Worker worker(without_weights, warning_handler(options.on_warning));
   const int64_t tokens = worker.limits().max_num_batched_tokens;
   const int64_t pages = worker.plans().inputs().largest().pages;
-  const PlanKey prefill{StepShape{.tokens = tokens, .prompts = 1, .max_seqlen_q = tokens, .pages = pages},
-                        HeadShape{.task = kPickAfterLast, .rows = 1}};
+  StepShape prompt{.tokens = tokens, .prompts = 1, .max_seqlen_q = tokens, .pages = pages};
+  prompt.drops_unread_tokens = worker.plans().should_drop_unread_tokens(prompt);
+  const PlanKey prefill{prompt, HeadShape{.task = kPickAfterLast, .rows = 1}};
   const PlanKey decode{StepShape{.tokens = 1, .decodes = 1, .pages = pages},
                        HeadShape{.task = kPickAfterEach, .rows = 1}};
 

@@ -21,9 +21,14 @@ void Runner::start(const Schedule& schedule) {
   StepPlans& plans = worker_->plans();
   Stream& copies = *worker_->backend().copies;
   worker_->cache().touch_new_pages(schedule);
-  const StepShape shape = plans.inputs().shape_of(schedule);
-  // A step whose drafts come from the host overlaps no other, so it needs plans for only one set of buffers.
-  const size_t buffers = shape.verifies && !plans.has_mtp() ? 0 : (started_.buffers + 1) % plans.num_buffers();
+  StepShape shape = plans.inputs().shape_of(schedule);
+  const auto is_scored = [](const Chunk& chunk) { return chunk.sequence->awaits_scores(); };
+  shape.drops_unread_tokens =
+      plans.should_drop_unread_tokens(shape) && std::ranges::none_of(schedule.chunks, is_scored);
+  // A step that overlaps no other needs plans for only one set of buffers. Such are a step whose drafts come from the
+  // host, and prompts that find the engine idle.
+  const bool stands_alone = shape.verifies ? !plans.has_mtp() : shape.decodes == 0 && !holds_batch();
+  const size_t buffers = stands_alone ? 0 : (started_.buffers + 1) % plans.num_buffers();
   started_ = {.layers = shape, .buffers = buffers};
 
   StepInputs& inputs = plans.buffers(buffers).inputs;

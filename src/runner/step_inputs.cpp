@@ -52,7 +52,7 @@ StepInputs::StepInputs(Device& device, const Limits& limits, bool feeds_mtp)
       pending_(device, feeds_mtp ? most_pending_inputs(limits) : 0, feeds_mtp ? limits.max_draft_tokens : 0),
       drafts_(Exchange::of<int64_t>(device, limits.max_picks())) {
   StepShape with_everything = largest_;
-  with_everything.verifies = with_everything.has_adapters = true;
+  with_everything.verifies = with_everything.has_adapters = with_everything.drops_unread_tokens = true;
   most_bytes_ = bytes_of(with_everything);
   exchange_ = Exchange(device, most_bytes_);
   segments_.reserve(limits.max_num_seqs);
@@ -138,6 +138,7 @@ StepInputs::Tensors StepInputs::carve(const StepShape& shape) const {
     t.states = {settled_list(DType::kInt32, sequences + 1), settled_list(DType::kInt32, sequences),
                 settled_list(DType::kInt32, shape.tokens)};
   }
+  if (shape.drops_unread_tokens) t.batch.read_tokens = list(DType::kInt32, head_rows(shape));
   if (shape.has_adapters) t.token_slots = settled_list(DType::kInt32, shape.tokens);
   if (feeds_mtp_) {
     t.next_tokens = list(DType::kInt64, shape.tokens + head_rows(shape));

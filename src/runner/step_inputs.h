@@ -19,6 +19,7 @@ struct StepShape {
   int64_t pages;
   bool verifies = false;  ///< The prompts are decodes with drafts, as in Batch.
   bool has_adapters = false;
+  bool drops_unread_tokens = false;  ///< The last layer ends with only the tokens that the head reads.
 
   bool is_decode() const { return prompts == 0 || verifies; }
   int64_t num_drafts() const { return verifies ? max_seqlen_q - 1 : 0; }
@@ -62,7 +63,7 @@ class StepInputs {
   std::vector<PageAddresses> addresses(const StepShape& shape) const;
   /// Only for a model with recurrent states.
   StateAddresses state_addresses(const StepShape& shape) const { return carve(shape).states; }
-  /// Element i + 1 is the token after the one that row i of the head reads. It is in the same place for every shape.
+  /// Element i + 1 is the state after the one that row i of the head reads. It is in the same place for every shape.
   Tensor input_offsets(int64_t rows) const { return carve_head(rows).input_offsets; }
   /// Likewise: the position of the token that each row picks.
   Tensor draw_positions(int64_t rows) const { return carve_head(rows).draw_positions; }

@@ -37,7 +37,7 @@ Plan::Replay replay_for(const PlanKey& key) {
   const std::optional<StepShape>& shape = key.layers ? key.layers : key.remembered;
   if (key.pending) return Plan::Replay::kDirect;  // It is one kernel.
   if (!shape || shape->is_decode()) return Plan::Replay::kGraph;
-  return shape->tokens <= kMostCapturedTokens ? Plan::Replay::kGraphFromSecondRun : Plan::Replay::kDirect;
+  return shape->tokens <= kMostCapturedTokens ? Plan::Replay::kGraphAfterSecondRun : Plan::Replay::kDirect;
 }
 
 }  // namespace
@@ -63,6 +63,13 @@ StepPlans::StepPlans(Backend& backend, const LoadedModel& model, const KvCache& 
                                       /*leads=*/rank.index == 0),
                               stream.create_mark(), stream.create_mark(), fence_of(stream)});
   }
+}
+
+// An MtpHead reads every token's state, and adapters find a token's slot by its row.
+bool StepPlans::should_drop_unread_tokens(const StepShape& shape) const {
+  constexpr int64_t kLeastDropped = 32;  // Fewer would not repay the two gathers.
+  return model_->model().can_drop_unread_tokens() && !has_mtp() && !shape.has_adapters && !shape.is_decode() &&
+         shape.tokens - inputs().head_rows(shape) >= kLeastDropped;
 }
 
 void StepPlans::record(Recorder& recorder, const PlanKey& key) const {

@@ -59,6 +59,9 @@ class StepPlans {
   DraftBuffers& draft_buffers(size_t index) { return draft_buffers_[index]; }
   const StepInputs& inputs() const { return buffers_[0].inputs; }
 
+  /// Whether a step that scores no prompt should drop the tokens that the head does not read.
+  bool should_drop_unread_tokens(const StepShape& shape) const;
+
   /// Needs no memory behind any tensor.
   void record(Recorder& recorder, const PlanKey& key) const;
   /// The smallest and the largest steps, whose providers and temporaries stand for those of all.

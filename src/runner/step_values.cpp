@@ -93,6 +93,7 @@ void StepInputs::write_head_rows(const StepShape& shape, const Tensors& tensors)
   auto* const draw_positions = exchange_.on_host<int64_t>(tensors.head.draw_positions);
   auto* const next_tokens = exchange_.on_host<int64_t>(tensors.next_tokens);
   auto* const next_places = exchange_.on_host<int32_t>(tensors.next_places);
+  auto* const read_tokens = exchange_.on_host<int32_t>(tensors.batch.read_tokens);
   int64_t row = 0;
   for (const auto& [chunk, begin, end, first_token, sequence_row] : segments_) {
     std::ranges::copy(chunk->drafts, drafts_.on_host<int64_t>() + row);
@@ -105,7 +106,9 @@ void StepInputs::write_head_rows(const StepShape& shape, const Tensors& tensors)
       }
       if (next < chunk->end()) continue;
       put_position(*chunk, draw_positions[row], next);
-      offsets[++row] = static_cast<int32_t>(token + 1);
+      if (shape.drops_unread_tokens) read_tokens[row] = static_cast<int32_t>(token);
+      offsets[row + 1] = static_cast<int32_t>((shape.drops_unread_tokens ? row : token) + 1);
+      ++row;
     }
   }
   std::fill(offsets + row + 1, offsets + head_rows(shape) + 1, offsets[row]);

@@ -77,7 +77,7 @@ TEST_P(Plans, RunOnceEachTimeBeforeAndAfterALateCapture) {
   Recorder recorder(*device, selector);
   recorder.call(ops::Add{counter, upload(kFloat32, {1}, {1}), 1, counter});
   Arena arena(*device, *stream);
-  Plan plan(recorder, *stream, Plan::Replay::kGraphFromSecondRun);
+  Plan plan(recorder, *stream, Plan::Replay::kGraphAfterSecondRun);
   for (const double runs : {1, 2, 3}) {
     plan.run(arena);
     EXPECT_EQ(download(counter), Values{runs});

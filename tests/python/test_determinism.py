@@ -23,6 +23,7 @@ HYBRID = json.loads((ROOT / "benchmarks/qwen3.5-0.8b/config.json").read_text())[
     "full_attention_interval": 2,
     "vocab_size": 3000,
 }
+GEMMA = {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text"}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
 NARROW = {"hidden_size": 96, "intermediate_size": 160, "moe_intermediate_size": 40, "head_dim": 32}
@@ -112,6 +113,24 @@ def test_random_mixes_give_one_result(tmp_path, device, kind):
                     cached.add(result.num_cached_tokens > 0)
         preempted.add(llm._engine.stats().num_preemptions > 0)
     assert cached == preempted == {False, True}
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "gemma"])
+def test_dropping_the_tokens_that_the_head_does_not_read_changes_no_bit(tmp_path, device, kind):
+    """A step that scores a prompt keeps them all. With 100 tokens a step, later prompts join earlier ones' decodes."""
+    config, narrow = KINDS.get(kind, (QWEN3 | GEMMA, NARROW))
+    open_engine = opener(tmp_path, config | narrow, device, "bfloat16")
+    llm = open_engine(max_num_batched_tokens=100, enable_prefix_caching=False, trace=tmp_path / "trace.json")
+    prompts = random_prompts(70, 5, 1, 130, 40)
+
+    def gathers_in_last_layer():
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        return sum(event["name"] == "index_select" and event["args"]["layer"] == 1 for event in events)
+
+    kept = [generate(llm, prompt)[0].outputs for prompt in prompts]
+    assert gathers_in_last_layer() == 0
+    assert [result.outputs for result in generate(llm, prompts, prompt_logprobs=None)] == kept
+    assert gathers_in_last_layer() > 0
 
 
 def test_a_greedy_prompt_alone_and_eight_times_at_once(checkpoint, device):

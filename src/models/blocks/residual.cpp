@@ -2,6 +2,7 @@
 
 #include "ops/add.h"
 #include "ops/gemma_rms_norm.h"
+#include "ops/index_select.h"
 
 namespace tenon {
 
@@ -29,6 +30,17 @@ BlockInput Residual::rms_normed(CallSink& sink, const Tensor& weight, double eps
   }
   ops::call_norm(sink, ops::RmsNorm{workspace_, sum(sink), weight, epsilon}, gemma_norm);
   return BlockInput(workspace_);
+}
+
+// The two terms change places, so that no call reads the workspace while it writes there.
+void Residual::keep_rows(CallSink& sink, const Tensor& rows) {
+  if (!rows) return;
+  if (!awaits_addition_) throw Error("the residual drops rows only after a block's output");
+  const Tensor output = sink.temporary(sum_.dtype, sum_.shape.with(0, rows.shape[0]));
+  sink.call(ops::IndexSelect{workspace_, 0, rows, output});
+  workspace_ = workspace_.narrow(0, 0, rows.shape[0]);
+  sink.call(ops::IndexSelect{sum_, 0, rows, workspace_});
+  sum_ = output;
 }
 
 const Tensor& Residual::sum(CallSink& sink) {

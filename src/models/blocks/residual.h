@@ -55,6 +55,9 @@ class Residual {
   /// The result is in the workspace. It takes over the addition that waits, so use it before the next `sum`.
   BlockInput rms_normed(CallSink& sink, const Tensor& weight, double epsilon, NormWeight kind = NormWeight::kPlain);
 
+  /// Goes on with only these rows, in the first rows of the workspace. An addition must be waiting. None keeps all.
+  void keep_rows(CallSink& sink, const Tensor& rows);
+
   /// Makes the addition that waits, in a call of its own. The caller may change the sum in place.
   const Tensor& sum(CallSink& sink);
   /// Where a norm of another kind writes its result, after `sum`.

@@ -52,12 +52,14 @@ class Gemma final : public Decoder {
     for (int index = 0; const Layer& layer : layers_) {
       sink.set_layer(index++);
       x += layer.after_attention.in_place(sink, layer.attention(sink, layer.before_attention(sink, x), batch));
+      if (&layer == &layers_.back()) x.keep_rows(sink, batch.read_tokens);
       x += layer.after_mlp.in_place(sink, layer.mlp(sink, layer.before_mlp(sink, x)));
     }
     sink.set_layer({});
     final_norm_(sink, x).computed(sink);
   }
 
+  bool can_drop_unread_tokens() const override { return true; }
   const LmHead& head() const override { return vocabulary_; }
 
  private:

@@ -27,12 +27,14 @@ class Llama final : public Decoder {
     for (int index = 0; const Layer& layer : layers_) {
       sink.set_layer(index++);
       x += layer.attention(sink, layer.attention_norm(sink, x), batch);
+      if (&layer == &layers_.back()) x.keep_rows(sink, batch.read_tokens);
       x += layer.mlp(sink, layer.mlp_norm(sink, x));
     }
     sink.set_layer({});
     final_norm_(sink, x).computed(sink);
   }
 
+  bool can_drop_unread_tokens() const override { return true; }
   const LmHead& head() const override { return vocabulary_; }
 
  private:

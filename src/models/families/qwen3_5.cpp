@@ -63,8 +63,9 @@ class Layer {
         mlp_(has_experts ? FeedForward(SharedAndRoutedExperts(scope / "mlp", settings))
                          : FeedForward(Mlp(scope / "mlp", read_mlp(settings)))) {}
 
-  void operator()(CallSink& sink, Residual& x, const Batch& batch) const {
+  void operator()(CallSink& sink, Residual& x, const Batch& batch, const Tensor& kept_rows = {}) const {
     x += std::visit([&](const auto& mixer) { return mixer(sink, mixer_norm_(sink, x), batch); }, mixer_);
+    x.keep_rows(sink, kept_rows);
     x += std::visit([&](const auto& mlp) { return mlp(sink, mlp_norm_(sink, x)); }, mlp_);
   }
 
@@ -148,12 +149,13 @@ class Qwen35 final : public Decoder {
     Residual x = vocabulary_.embed(sink, batch.token_ids, hidden);
     for (int index = 0; const Layer& layer : layers_) {
       sink.set_layer(index++);
-      layer(sink, x, batch);
+      layer(sink, x, batch, &layer == &layers_.back() ? batch.read_tokens : Tensor());
     }
     sink.set_layer({});
     final_norm_(sink, x).computed(sink);
   }
 
+  bool can_drop_unread_tokens() const override { return true; }
   const LmHead& head() const override { return vocabulary_; }
   const MtpHead* mtp() const override { return mtp_ ? &*mtp_ : nullptr; }
 

@@ -52,12 +52,14 @@ class Qwen3Moe final : public Decoder {
     for (int index = 0; const Layer& layer : layers_) {
       sink.set_layer(index++);
       x += layer.attention(sink, layer.attention_norm(sink, x), batch);
+      if (&layer == &layers_.back()) x.keep_rows(sink, batch.read_tokens);
       x += std::visit([&](const auto& mlp) { return mlp(sink, layer.mlp_norm(sink, x)); }, layer.mlp);
     }
     sink.set_layer({});
     final_norm_(sink, x).computed(sink);
   }
 
+  bool can_drop_unread_tokens() const override { return true; }
   const LmHead& head() const override { return vocabulary_; }
 
  private:
