@@ -5,8 +5,8 @@
 namespace tenon::cuda {
 namespace {
 
-// Fused QK-norm, RoPE and KV-cache write. A group of lanes takes one head of one token, as HeadPairs, so the head is
-// read once and stays in registers. Vectors of two elements give the least latency for few tokens, and 16-byte ones the
+// Fused QK-norm, RoPE and KV-cache write. A team of lanes takes two heads of one token, as HeadPairs, so each is read
+// once and stays in registers. Vectors of two elements give the least latency for few tokens, and 16-byte ones the
 // most bandwidth for many. A head must fit one warp, so large heads always take the wide vectors.
 constexpr int kSmallHeadDim = 4 * kWarpSize;
 constexpr int kThreads = 128;
@@ -34,7 +34,8 @@ struct RopeCacheParams {
   int num_kv_heads;
   int head_dim;
   int rotary_dim;
-  unsigned blocks_in_token;
+  unsigned num_warps;
+  unsigned warps_in_token;
   float inverse_head_dim;
   float epsilon;
   bool adds_one;
@@ -42,49 +43,91 @@ struct RopeCacheParams {
   bool has_float8_cache;
 };
 
-/// A token's heads are taken in this order: each KV head's key and value, which so share a block, and then the queries.
+/// What a lane needs for any head of its token.
 template <class P, int kLanes, class T = typename P::Element>
-__global__ void __launch_bounds__(kThreads) qk_norm_rope_cache_kernel(RopeCacheParams<T> p) {
-  static_assert(kThreads % (2 * kLanes) == 0);
-  using Angles = Pack<float, P::kSize>;
-  const unsigned token = blockIdx.x / p.blocks_in_token;
-  const unsigned thread = blockIdx.x % p.blocks_in_token * kThreads + threadIdx.x;
-  const int num_heads = p.num_heads + 2 * p.num_kv_heads;
-  const auto own_head = static_cast<int>(thread / kLanes);
-  const auto own_pair = static_cast<int>(thread % kLanes * P::kSize);
-  const bool active = own_pair < p.head_dim / 2 && own_head < num_heads;
+class HeadLane {
+ public:
+  using Pairs = HeadPairs<P>;
+
   // Every lane loads something, because a pack that may not be loaded takes twice the registers.
-  const PairPlaces at(active ? own_pair : 0, p.head_dim, p.rotary_dim);
-  int head = min(own_head, num_heads - 1);
-  const bool is_query = head >= 2 * p.num_kv_heads;
-  const bool is_value = !is_query && head % 2 == 1;
-  head = is_query ? head - 2 * p.num_kv_heads : head / 2;
-  T* row = (is_query ? p.query : (is_value ? p.value : p.key)).template at<T>(0, token, head);
-  const T* weight = is_value ? nullptr : (is_query ? p.query_norm : p.key_norm);
+  __device__ HeadLane(const RopeCacheParams<T>& params, unsigned token)
+      : p_(params), token_(token), at_(has_pairs() ? own_pair() : 0, p_.head_dim, p_.rotary_dim) {}
 
+  __device__ void take_queries(int first) const {
+    T* const rows[] = {row(p_.query, min(first, p_.num_heads - 1)), row(p_.query, min(first + 1, p_.num_heads - 1))};
+    Pairs queries[] = {Pairs::load(rows[0], at_), Pairs::load(rows[1], at_)};
+    normalize_and_turn(queries, p_.query_norm);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (has_pairs() && first + i < p_.num_heads) queries[i].store(rows[i], at_);
+    }
+  }
+
+  /// The value may be the key itself, so it is read before that changes.
+  __device__ void take_key_and_value(int head) const {
+    T* const key_row = row(p_.key, min(head, p_.num_kv_heads - 1));
+    Pairs key[] = {Pairs::load(key_row, at_)};
+    Pairs value = Pairs::load(row(p_.value, min(head, p_.num_kv_heads - 1)), at_);
+    const int64_t slot = p_.slots[token_];
+    normalize_and_turn(key, p_.key_norm);
+    if (p_.value_norm) value.scale(inverse_rms(value));
+    if (!has_pairs() || head >= p_.num_kv_heads) return;
+    key[0].store(key_row, at_);
+    if (slot < 0 || slot >= p_.num_slots) return;
+    store_in_cache(key[0], p_.key_cache, p_.key_scales, slot, head);
+    store_in_cache(value, p_.value_cache, p_.value_scales, slot, head);
+  }
+
+ private:
+  __device__ static int own_pair() { return static_cast<int>(threadIdx.x % kLanes) * P::kSize; }
+  __device__ bool has_pairs() const { return own_pair() < p_.head_dim / 2; }
+  __device__ T* row(const ops::Heads& heads, int head) const { return heads.at<T>(0, token_, head); }
+
+  __device__ float inverse_rms(const Pairs& pairs) const {
+    return pairs.template inverse_rms<kLanes>(p_.inverse_head_dim, p_.epsilon, has_pairs());
+  }
+
+  template <int kCount>
+  __device__ void normalize_and_turn(Pairs (&heads)[kCount], const T* weight) const {
+    using Angles = HeadPairs<Pack<float, P::kSize>>;
+    const int64_t position = p_.positions[token_];
+    const bool turns = at_.turns && position >= 0 && position < p_.num_positions;
+    const Angles angles = turns ? Angles::load(p_.table + position * p_.table_stride, at_) : Angles{};
+    if (weight != nullptr) {
+      const Pairs weights = Pairs::load(weight, at_);
+#pragma unroll
+      for (Pairs& head : heads) head.scale(inverse_rms(head), weights, p_.adds_one);
+    }
+    if (!turns) return;
+#pragma unroll
+    for (Pairs& head : heads) head.turn(angles);
+  }
+
+  __device__ void store_in_cache(const Pairs& pairs, const ops::Heads& cache, const ops::Descale& scales, int64_t slot,
+                                 int head) const {
+    const int64_t block = slot / p_.block_size;
+    const int64_t in_block = slot % p_.block_size;
+    if (!p_.has_float8_cache) return pairs.store(cache.at<T>(block, in_block, head), at_);
+    pairs.quantized(scales.at(0, head)).store(cache.at<uint8_t>(block, in_block, head), at_);
+  }
+
+  const RopeCacheParams<T>& p_;
+  unsigned token_;
+  PairPlaces at_;
+};
+
+/// A token's first warps take keys with their values, and the others take queries. The last tokens come first, since
+/// they are the likeliest to be still in the L2 cache.
+template <class P, int kLanes, class T = typename P::Element>
+__global__ void __launch_bounds__(kThreads) qk_norm_rope_cache_kernel(const RopeCacheParams<T> p) {
+  constexpr int kTeams = kWarpSize / kLanes;
+  const unsigned warp = blockIdx.x * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
+  const HeadLane<P, kLanes> lane(p, (p.num_warps - 1 - warp) / p.warps_in_token);
+  const auto team = static_cast<int>(warp % p.warps_in_token * kTeams + threadIdx.x % kWarpSize / kLanes);
+  const int key_teams = round_up(p.num_kv_heads, kTeams);
   await_earlier_kernels();
-  const int64_t position = p.positions[token];
-  const int64_t slot = p.slots[token];
-  auto pairs = HeadPairs<P>::load(row, at);
-  const auto weights = HeadPairs<P>::load(weight != nullptr ? weight : row, at);
-  const bool turns = at.turns && !is_value && position >= 0 && position < p.num_positions;
-  const auto angles = turns ? HeadPairs<Angles>::load(p.table + position * p.table_stride, at) : HeadPairs<Angles>{};
-
-  const bool normalizes = p.query_norm != nullptr || p.key_norm != nullptr || p.value_norm;
-  const float scale = normalizes ? pairs.template inverse_rms<kLanes>(p.inverse_head_dim, p.epsilon, active) : 0;
-  if (p.value_norm) __syncthreads();  // The value may be the key, which is about to change.
-  if (!active) return;
-  if (weight != nullptr) pairs.scale(scale, weights, p.adds_one);
-  if (is_value && p.value_norm) pairs.scale(scale);
-  if (turns) pairs.turn(angles);
-  if (!is_value) pairs.store(row, at);
-  if (is_query || slot < 0 || slot >= p.num_slots) return;
-  const ops::Heads cache = is_value ? p.value_cache : p.key_cache;
-  const int64_t block = slot / p.block_size;
-  const int64_t cache_row = slot % p.block_size;
-  if (!p.has_float8_cache) return pairs.store(cache.at<T>(block, cache_row, head), at);
-  const float descale = (is_value ? p.value_scales : p.key_scales).at(0, head);
-  pairs.quantized(descale).store(cache.at<uint8_t>(block, cache_row, head), at);
+  if (warp >= p.num_warps) return;
+  team < key_teams ? lane.take_key_and_value(team) : lane.take_queries(2 * (team - key_teams));
 }
 
 struct QkNormRopeCache : Kernel<ops::QkNormRopeCache> {
@@ -127,7 +170,9 @@ struct QkNormRopeCache : Kernel<ops::QkNormRopeCache> {
     const ops::ReshapeAndCacheFlash write = args.cache_write(args.value);
     const auto num_heads = static_cast<int>(args.query.shape[1]);
     const auto num_kv_heads = static_cast<int>(args.key.shape[1]);
-    const unsigned blocks_in_token = ceil_div((num_heads + 2 * num_kv_heads) * kLanes, kThreads);
+    constexpr int kTeams = kWarpSize / kLanes;
+    const unsigned warps_in_token = ceil_div(num_kv_heads, kTeams) + ceil_div(num_heads, 2 * kTeams);
+    const unsigned num_warps = static_cast<unsigned>(args.query.shape[0]) * warps_in_token;
     const RopeCacheParams<T> params{ops::Heads(args.query),
                                     ops::Heads(args.key),
                                     ops::Heads(args.value),
@@ -148,14 +193,15 @@ struct QkNormRopeCache : Kernel<ops::QkNormRopeCache> {
                                     num_kv_heads,
                                     static_cast<int>(args.key.shape[2]),
                                     static_cast<int>(args.cos_sin_cache.shape[1]),
-                                    blocks_in_token,
+                                    num_warps,
+                                    warps_in_token,
                                     1 / static_cast<float>(args.key.shape[2]),
                                     static_cast<float>(args.epsilon),
                                     args.gemma_norm,
                                     args.value_norm,
                                     write.is_float8()};
-    launch_kernel(qk_norm_rope_cache_kernel<P, kLanes>,
-                  {static_cast<unsigned>(args.query.shape[0]) * blocks_in_token, kThreads}, launch, params);
+    launch_kernel(qk_norm_rope_cache_kernel<P, kLanes>, Grid::covering(int64_t{num_warps} * kWarpSize, kThreads),
+                  launch, params);
   }
 };
 
