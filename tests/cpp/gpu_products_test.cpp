@@ -110,13 +110,15 @@ TEST_P(GpuProducts, GiveARowTheSameBitsInAnyBatchAndFromPackedWeights) {
     DType dtype = DType::kBFloat16;
   };
   constexpr int64_t kMostTokens = 1400;
-  // They have 8, 4, 3, 2 and 1 spans.
+  // They have 8, 4, 3, 2 and 1 spans, and several leave so much of Hopper's last wave idle that it relays tiles.
   for (const Shape& shape : {Shape{1024, 4096, true},
                              {4096, 4096, false},
                              {5152, 1600, false},
                              {6144, 2048, true},
                              {6144, 2048, true, DType::kFloat16},
                              {16896, 1024, true},
+                             {18432, 1024, true},
+                             {18504, 768, false},
                              {17280, 64, true},
                              {208, 328, true}}) {
     const Bits input = normal_bits(shape.dtype, kMostTokens * shape.depth, 1);
@@ -126,7 +128,7 @@ TEST_P(GpuProducts, GiveARowTheSameBitsInAnyBatchAndFromPackedWeights) {
     plain.immutable = packed.immutable = true;
     const Tensor bias = on_device(shape.dtype, {shape.rows}, normal_bits(shape.dtype, shape.rows, 1));
     const Bits expected = multiply(input, kMostTokens, plain, bias, shape.gated);
-    for (const int64_t tokens : {1, 2, 3, 17, 50, 128, 130, 256, 333, 700, 1400}) {
+    for (const int64_t tokens : {1, 2, 3, 17, 50, 128, 130, 192, 210, 256, 333, 700, 1400}) {
       for (const Tensor& weight : {plain, packed}) {
         const Bits results = multiply(input, tokens, weight, bias, shape.gated);
         const auto [got, wanted] = std::mismatch(results.rbegin(), results.rend(), expected.rbegin());

@@ -28,27 +28,29 @@ class StepEncoder {
     codes_ = {codes[0] | codes[1] << 4 | codes[1] >> 28, codes[2] | codes[3] << 4 | codes[3] >> 28};
   }
 
-  /// Finds the block's patches, and keeps as many as fit. Returns whether all did.
-  __device__ bool collect(Patch (&patches)[kWarpSize]) const {
-    __shared__ int count;
-    if (threadIdx.x == 0) count = 0;
-    if (threadIdx.x < kWarpSize) patches[threadIdx.x].bits = 0;
+  /// Returns whether the patches fit.
+  __device__ bool store(CodedStep& step) const {
+    __shared__ int of_brick[kPanelBricks];
+    __shared__ int further;
+    if (lane_index() == 0) of_brick[brick()] = 0, step.first_patches[brick()] = {};
+    if (threadIdx.x == 0) further = 0;
+    if (threadIdx.x < CodedStep::kFurtherPatches) step.further_patches[threadIdx.x] = {};
     __syncthreads();
     for_each_weight([&](int slice, int byte) {
       const uint32_t difference = (CodedStep::high_bytes(codes_, base_, slice) ^ high_bytes_[slice]) >> 8 * byte & 0xFF;
       if (difference == 0) return;
-      const int index = atomicAdd(&count, 1);
-      if (index < kWarpSize) patches[index] = Patch(brick(), lane_index(), slice, byte, difference);
+      if (atomicAdd(&of_brick[brick()], 1) == 0) {
+        step.first_patches[brick()] = Patch(0, lane_index(), slice, byte, difference);
+      } else if (const int index = atomicAdd(&further, 1); index < CodedStep::kFurtherPatches) {
+        step.further_patches[index] = Patch(brick(), lane_index(), slice, byte, difference);
+      }
     });
     __syncthreads();
-    return count <= kWarpSize;
-  }
-
-  __device__ void store(CodedStep& step, const Patch (&patches)[kWarpSize]) const {
+    if (lane_index() == 0 && of_brick[brick()] > 1) step.first_patches[brick()].bits |= Patch(1, 0, 0, 0, 0).bits;
     step.bricks[brick()].low_bytes[lane_index()] = {low_bytes_[0], low_bytes_[1], low_bytes_[2], low_bytes_[3]};
     step.bricks[brick()].codes[lane_index()] = codes_;
     if (threadIdx.x % 4 == 0) step.bases[row()] = static_cast<uint8_t>(base_);
-    if (threadIdx.x < kWarpSize) step.patches[threadIdx.x] = patches[threadIdx.x];
+    return further <= CodedStep::kFurtherPatches;
   }
 
  private:
@@ -70,15 +72,10 @@ class StepEncoder {
 /// Codes every panel, and clears the flags of those that it fails on.
 __global__ void __launch_bounds__(kThreads)
     code_panels_kernel(const Panels panels, int first_panel, const uint16_t* rows, int64_t depth) {
-  __shared__ Patch patches[kWarpSize];
   await_earlier_kernels();
   const int panel = first_panel + static_cast<int>(blockIdx.y);
-  const StepEncoder encoder(rows, depth);
-  if (encoder.collect(patches)) {
-    encoder.store(panels.steps(panel)[blockIdx.x], patches);
-  } else if (threadIdx.x == 0) {
-    panels.flag(panel) = 0;
-  }
+  const bool fits = StepEncoder(rows, depth).store(panels.steps(panel)[blockIdx.x]);
+  if (!fits && threadIdx.x == 0) panels.flag(panel) = 0;
 }
 
 /// Writes the panels that could not be coded. The grid is the same.
@@ -99,10 +96,12 @@ void decode_row(const CodedStep& step, int row, uint16_t* weights) {
   const int brick = row / kBrickRowsOfPanel;
   const int first_lane = row % kBrickRowsOfPanel * 4;
   uint32_t masks[4][kStepSlices] = {};
-  for (const Patch& patch : step.patches) {
-    if (patch.changes(brick) && patch.lane() / 4 * 4 == first_lane) {
-      masks[patch.lane() % 4][patch.slice()] ^= patch.mask();
-    }
+  const auto apply = [&](const Patch& patch) {
+    if (patch.lane() / 4 * 4 == first_lane) masks[patch.lane() % 4][patch.slice()] ^= patch.mask();
+  };
+  apply(step.first_patches[brick]);
+  for (const Patch& patch : step.further_patches) {
+    if (patch.changes(brick)) apply(patch);
   }
   for (int lane = first_lane; lane < first_lane + 4; ++lane) {
     const uint4 words = step.bricks[brick].low_bytes[lane];

@@ -24,12 +24,12 @@ constexpr int kStepSlices = kSpanStepDepth / 16;  ///< A slice is the 16 of K th
 /// An XOR of four exponent bits of one weight. The patch of all zeros changes nothing.
 struct Patch {
   Patch() = default;
+  __host__ __device__ explicit Patch(uint32_t its_bits) : bits(static_cast<uint16_t>(its_bits)) {}
   __host__ __device__ Patch(int brick, int lane, int slice, int byte, uint32_t difference)
       : bits(static_cast<uint16_t>(brick << 13 | lane << 8 | slice << 6 | byte << 4 | difference >> 3)) {}
 
-  __host__ __device__ bool changes(int brick) const {
-    return bits - (static_cast<uint32_t>(brick) << 13) - 1 < (1U << 13) - 1;
-  }
+  __host__ __device__ bool changes(int own_brick) const { return bits != 0 && brick() == own_brick; }
+  __host__ __device__ int brick() const { return bits >> 13; }
   __host__ __device__ int lane() const { return bits >> 8 & 31; }
   __host__ __device__ int slice() const { return bits >> 6 & 3; }
   /// For the word of the slice's four high bytes.
@@ -43,6 +43,7 @@ struct Patch {
 struct CodedStep {
   static constexpr uint32_t kCodeBits = 0x87878787;  ///< An odd slice's codes are rotated into the other bits.
   static constexpr uint32_t kEachByte = 0x01010101;
+  static constexpr int kFurtherPatches = 24;
 
   struct Brick {
     uint4 low_bytes[kWarpSize];
@@ -61,33 +62,45 @@ struct CodedStep {
 
   Brick bricks[kPanelBricks];
   uint8_t bases[kPanelRows];
-  Patch patches[kWarpSize];
+  /// A brick seldom has two patches, so its first has a place of its own, where no search is needed. That one's `brick`
+  /// is 1 if there are further ones, and otherwise 0.
+  Patch first_patches[kPanelBricks];
+  Patch further_patches[kFurtherPatches];
 };
 
-/// A lane's share of a brick, on its way from codes to weights.
-class CodedBrick {
+/// A lane's share of a brick, as it is stored.
+struct CodedBrick {
+  uint32_t first_patch;  ///< Its bits.
+  uint32_t base;
+  uint2 codes;
+  uint4 low_bytes;
+};
+
+/// The same, on its way from codes to weights.
+class DecodedBrick {
  public:
-  __device__ CodedBrick(const CodedStep& step, int brick)
-      : low_bytes_(step.bricks[brick].low_bytes[lane_index()]), patch_(step.patches[lane_index()]) {
-    const uint2 codes = step.bricks[brick].codes[lane_index()];
-    const uint32_t base = step.bases[brick * kBrickRowsOfPanel + lane_index() / 4];
+  DecodedBrick() = default;
+  __device__ explicit DecodedBrick(const CodedBrick& coded) : low_bytes_(coded.low_bytes) {
 #pragma unroll
-    for (int slice = 0; slice < kStepSlices; ++slice) high_bytes_[slice] = CodedStep::high_bytes(codes, base, slice);
+    for (int slice = 0; slice < kStepSlices; ++slice) {
+      high_bytes_[slice] = CodedStep::high_bytes(coded.codes, coded.base, slice);
+    }
   }
 
-  /// Each lane looks at one of the step's patches.
-  __device__ bool sees_patch(int brick) const { return patch_.changes(brick); }
+  __device__ void apply(Patch patch) {
+    const uint32_t mask = patch.lane() == lane_index() ? patch.mask() : 0;
+#pragma unroll
+    for (int slice = 0; slice < kStepSlices; ++slice) high_bytes_[slice] ^= patch.slice() == slice ? mask : 0;
+  }
 
-  /// The whole warp calls it.
-  __device__ void apply_patches(int brick) {
-    for (unsigned seers = __ballot_sync(kAllLanes, static_cast<int>(sees_patch(brick))); seers != 0;) {
+  /// The whole warp calls it. Each lane looks at one of them.
+  __device__ void apply_further_patches(const CodedStep& step, int brick) {
+    Patch seen = {};
+    if (lane_index() < CodedStep::kFurtherPatches) seen = step.further_patches[lane_index()];
+    for (unsigned seers = __ballot_sync(kAllLanes, static_cast<int>(seen.changes(brick))); seers != 0;) {
       const int seer = 31 - __clz(static_cast<int>(seers));
       seers ^= 1U << seer;
-      Patch patch;
-      patch.bits = static_cast<uint16_t>(__shfl_sync(kAllLanes, uint32_t{patch_.bits}, seer));
-      const uint32_t mask = patch.lane() == lane_index() ? patch.mask() : 0;
-#pragma unroll
-      for (int slice = 0; slice < kStepSlices; ++slice) high_bytes_[slice] ^= patch.slice() == slice ? mask : 0;
+      apply(Patch(__shfl_sync(kAllLanes, uint32_t{seen.bits}, seer)));
     }
   }
 
@@ -100,7 +113,6 @@ class CodedBrick {
  private:
   uint4 low_bytes_;
   uint32_t high_bytes_[kStepSlices];
-  Patch patch_;
 };
 
 /// The number of panels that may be coded. Any rows after them are row-major.

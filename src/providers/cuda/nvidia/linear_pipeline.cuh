@@ -3,35 +3,22 @@
 #include "ops/fused/add_norm_linear.h"
 #include "providers/cuda/norm.cuh"
 #include "providers/cuda/nvidia/cluster.cuh"
-#include "providers/cuda/nvidia/coded_panels.cuh"
+#include "providers/cuda/nvidia/linear_fragments.cuh"
 #include "providers/cuda/nvidia/linear_mma.cuh"
-#include "providers/cuda/nvidia/wgmma.cuh"
 
-// The main loop of Hopper's dense GEMMs. The operands are swapped (swap-AB): weights are wgmma's M dimension, which is
+// The pipeline of Hopper's dense GEMMs. The operands are swapped (swap-AB): weights are wgmma's M dimension, which is
 // fixed at 64, and tokens are N, which can be as small as 16. That also lets the weights come from registers, where
 // coded panels are decoded.
 //
 // A tile is two panels of weights: neighbours, or in a gated product gates and their up rows. One producer warp fills
 // a ring of stages in shared memory by TMA. Each of 8 consumer warps, in two warpgroups, multiplies 8 rows of each
-// panel.
-namespace tenon::cuda {
-
-// clang-format off
-#define TENON_NAMES_176 TENON_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
-#define TENON_OPERANDS_176 TENON_OPERANDS_160, TENON_SUMS_4(80), TENON_SUMS_4(84)
-TENON_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
-TENON_DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
-TENON_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
-// clang-format on
-
-namespace linear_pipeline {
+// panel (linear_consumer.cuh).
+namespace tenon::cuda::linear_pipeline {
 
 constexpr int kTileRows = 2 * kPanelRows;
-constexpr int kPanelStageBytes = kPanelRows * kSwizzleBytes;
 constexpr int kConsumerWarps = kPanelBricks;
 constexpr int kConsumers = kConsumerWarps * kWarpSize;
 constexpr int kMostStages = 8;
-static_assert(sizeof(CodedStep) <= kPanelStageBytes && kSpanStepDepth * 2 == kSwizzleBytes);
 
 /// A stage holds one step of both panels, and then the step before that one of the tokens, since weights are read into
 /// registers a step before they are multiplied. So a tile's first stage has no tokens, and its last no weights.
@@ -43,6 +30,14 @@ struct Flow {
   int prefetched_steps;  ///< Before the previous kernel ends. Those past the ring go to the L2 cache.
   Eviction eviction = Eviction::kNormal;
 };
+
+/// A box is 64 columns of `box_rows`.
+inline TensorMap map_of(const Tensor& matrix, int box_rows) {
+  return swizzled_map(
+      matrix.data(), matrix.dtype,
+      {{matrix.shape[-1], 1, kSpanStepDepth}, {matrix.num_rows(), matrix.row_map().uniform_stride(), box_rows}},
+      Fetch::kTwoLines);
+}
 
 template <class T>
 struct Params : ProductParams<T> {
@@ -79,14 +74,6 @@ struct Params : ProductParams<T> {
   Panels panels;
   Spans spans;
   Flow flow;
-
- private:
-  static TensorMap map_of(const Tensor& matrix, int box_rows) {
-    return swizzled_map(
-        matrix.data(), matrix.dtype,
-        {{matrix.shape[-1], 1, kSpanStepDepth}, {matrix.num_rows(), matrix.row_map().uniform_stride(), box_rows}},
-        Fetch::kTwoLines);
-  }
 };
 
 /// The start of shared memory. The stages follow.
@@ -246,172 +233,6 @@ class Producer {
   bool has_waited_ = false;
 };
 
-/// A warp's weights for one step, as the A operands of its wgmmas.
-struct Fragments {
-  __device__ void place(const CodedBrick& brick, int half) {
-#pragma unroll
-    for (int i = 0; i < 2 * kStepSlices; ++i) slices[i / 2][i % 2 * 2 + half] = brick.pair(i / 2, i % 2);
-  }
-
-  /// Keeps the compiler from reusing the registers before this point, since it does not know when they are read.
-  __device__ void hold() const {
-#pragma unroll
-    for (int i = 0; i < 4 * kStepSlices; ++i) asm volatile("" ::"r"(slices[i / 4][i % 4]) : "memory");
-  }
-
-  uint32_t slices[kStepSlices][4];
-};
-
-__device__ inline CodedBrick brick_in(const std::byte* stage, int half, int warp) {
-  return {*reinterpret_cast<const CodedStep*>(stage + half * kPanelStageBytes), warp};
-}
-
-/// What a warp has read of a stage whose panels are both coded.
-class CodedWeights {
- public:
-  __device__ CodedWeights(const std::byte* stage, int warp, int /*coded*/)
-      : bricks_{brick_in(stage, 0, warp), brick_in(stage, 1, warp)} {
-    const int sees = static_cast<int>(bricks_[0].sees_patch(warp)) | static_cast<int>(bricks_[1].sees_patch(warp));
-    if (__builtin_expect(__any_sync(kAllLanes, sees), 0) != 0) {
-      for (CodedBrick& brick : bricks_) brick.apply_patches(warp);
-    }
-  }
-
-  __device__ Fragments fragments() const {
-    Fragments fragments;
-    fragments.place(bricks_[0], 0);
-    fragments.place(bricks_[1], 1);
-    return fragments;
-  }
-
- private:
-  CodedBrick bricks_[2];
-};
-
-/// The same for a stage with a row-major panel, and usually two.
-class PlainWeights {
- public:
-  __device__ PlainWeights(const std::byte* stage, int warp, int coded) {
-    const int lane = lane_index();
-    const std::byte* const panel = stage + lane / 8 % 2 * kPanelStageBytes;
-#pragma unroll
-    for (int slice = 0; slice < kStepSlices; ++slice) {
-      load_matrices<false>(fragments_.slices[slice],
-                           panel + swizzled(warp * kBrickRowsOfPanel + lane % 8, 2 * slice + lane / 16));
-    }
-    if (__builtin_expect(coded, 0) == 0) return;
-    CodedBrick brick = brick_in(stage, coded / 2, warp);
-    brick.apply_patches(warp);
-    coded == 1 ? fragments_.place(brick, 0) : fragments_.place(brick, 1);
-  }
-
-  __device__ Fragments fragments() const { return fragments_; }
-
- private:
-  Fragments fragments_;
-};
-
-/// One of the block's first 256 threads. Its sums[4 * j] and the next are of its row in the first panel, by its two
-/// tokens among the 8 from 8 * j, and the two after those are of the second panel.
-///
-/// A warpgroup cannot overwrite the weights that its wgmmas are reading. So with wide tiles it decodes the next step's
-/// into other registers, and the two warpgroups take turns at the tensor cores (ping-pong).
-template <class T, int kTokens, int kBlocks>
-class Consumer {
- public:
-  using Sums = float[kTokens / 2];
-
-  __device__ explicit Consumer(const Flow& flow) : stages_(flow.stages) {
-    if (kIsWide && warpgroup() == 1) pass_turn();
-  }
-
-  __device__ int warp() const { return warp_; }
-  __device__ int row() const { return warp_ * kBrickRowsOfPanel + lane_index() / 4; }  ///< In each panel.
-
-  /// Multiplies the next `steps`, which are a tile's, and calls `take(sums)`. If `kAddsSpans`, those are the totals of
-  /// spans of `span_steps`, and otherwise the steps are one span.
-  template <bool kAddsSpans, class Take>
-  __device__ void multiply(int steps, int span_steps, const Take& take) {
-    header_.filled[at_.stage].wait(at_.lap);
-    const int coded = std::is_same_v<T, __half> ? 0 : warp_uniform(header_.coded_halves[at_.stage]);
-    if (coded == 3) {
-      multiply_as<CodedWeights, kAddsSpans>(steps, span_steps, coded, take);
-    } else {
-      multiply_as<PlainWeights, kAddsSpans>(steps, span_steps, coded, take);
-    }
-  }
-
-  /// After the last tile.
-  __device__ void end() const {
-    if (kIsWide && warpgroup() == 0) await_turn();
-  }
-
- private:
-  static constexpr bool kIsWide = kTokens > 64;
-  static constexpr int kFirstTurnBarrier = 2;
-
-  __device__ int warpgroup() const { return warp_ / kWarpgroupWarps; }
-  __device__ void await_turn() const { sync_threads(kFirstTurnBarrier + warpgroup(), kConsumers); }
-  __device__ void pass_turn() const { signal_threads(kFirstTurnBarrier + 1 - warpgroup(), kConsumers); }
-  __device__ const std::byte* stage() const { return header_.stage<kTokens>(at_.stage); }
-
-  /// The weights that it reads from a tile's last stage are stale, and are not used. That costs less than a branch.
-  template <class Weights, bool kAddsSpans, class Take>
-  __device__ void multiply_as(int steps, int span_steps, int coded, const Take& take) {
-    constexpr bool kReadsMeanwhile = kIsWide && std::is_same_v<Weights, CodedWeights>;
-    Weights weights(stage(), warp_, coded);
-    release_stage();
-    Sums totals = {};
-    do {
-      Sums sums;
-      const int count = kAddsSpans ? min(span_steps, steps) : steps;
-      int step = 0;
-#pragma unroll 1
-      do {
-        const Fragments fragments = weights.fragments();
-        start_products(sums, fragments, step > 0);
-        if constexpr (kReadsMeanwhile) weights = Weights(stage(), warp_, coded);
-        await_products<0>();
-        fragments.hold();
-        if constexpr (!kReadsMeanwhile) weights = Weights(stage(), warp_, coded);
-        release_stage();
-      } while (++step < count);
-      settle(sums);
-#pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) totals[i] += sums[i];
-      steps -= span_steps;
-    } while (kAddsSpans && steps > 0);
-    take(totals);
-  }
-
-  __device__ void start_products(Sums& sums, const Fragments& weights, bool accumulates) const {
-    const SharedTile input(stage() + 2 * kPanelStageBytes);
-    weights.hold();
-    header_.filled[at_.stage].wait(at_.lap);
-    if constexpr (kIsWide) await_turn();
-    begin_products();
-#pragma unroll
-    for (int slice = 0; slice < kStepSlices; ++slice) {
-      wgmma<T, kTokens>(sums, weights.slices[slice], input + 32 * slice, accumulates || slice > 0);
-    }
-    commit_products();
-    if constexpr (kIsWide) pass_turn();
-  }
-
-  __device__ void release_stage() {
-    Barrier& emptied = header_.emptied[at_.stage];
-    fence_async_proxy();  // The weights' loads may still be in flight, and TMA would not wait for them.
-    __syncwarp();
-    if (lane_index() < kBlocks) kBlocks == 1 ? emptied.arrive() : emptied.arrive_in_block(lane_index());
-    at_.advance(stages_);
-  }
-
-  Header& header_ = pinned_header();
-  int stages_;
-  int warp_ = warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
-  Cursor at_;
-};
-
 /// The most tokens for a block of linear_streaming_kernel. Above 64 it has its SM alone, which only a long span repays.
 inline int widest_streaming_block(const Spans& spans) {
   constexpr int kLongSpanSteps = 16;
@@ -469,5 +290,4 @@ class PipelinedAddNormLinear : public Kernel<ops::AddNormLinear> {
   Product product_;
 };
 
-}  // namespace linear_pipeline
-}  // namespace tenon::cuda
+}  // namespace tenon::cuda::linear_pipeline

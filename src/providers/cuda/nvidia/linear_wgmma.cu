@@ -1,15 +1,15 @@
-#include "providers/cuda/nvidia/linear_pipeline.cuh"
+#include "providers/cuda/nvidia/linear_consumer.cuh"
+#include "providers/cuda/nvidia/linear_relay.cuh"
+#include "providers/cuda/nvidia/linear_results.cuh"
+#include "providers/cuda/nvidia/linear_schedule.h"
+#include "providers/cuda/tickets.h"
 
 // GEMM for prefill on Hopper: persistent and warp-specialised. Each SM has one block, which works through tiles of 128
-// rows of weights by up to 176 tokens. Wider ones would leave no registers for the total of the spans, so only a gated
-// product of one span can have 256.
+// rows of weights by up to 176 tokens, or up to 256 if K is one span.
 //
 // A cluster of two blocks takes adjacent tiles of weights and the same tokens. Each block loads half of those tokens
 // and multicasts them to both by TMA. The saved L2 reads matter in a long prefill, which runs at the card's power
 // limit.
-//
-// The epilogue overlaps the main loop. The consumers round a finished tile into shared memory and go on, while the
-// three spare warps of the producer's warpgroup apply any activation and store it.
 namespace tenon::cuda {
 namespace {
 
@@ -17,143 +17,172 @@ using namespace linear_pipeline;
 
 constexpr int kClusterBlocks = 2;
 constexpr int kThreads = kConsumers + kWarpgroupSize;
-constexpr int kWriters = kWarpgroupSize - kWarpSize;
-constexpr int kWidths[] = {64, 96, 128, 176, 256};  // The tokens of a tile.
-constexpr int kWidest = 256;
+constexpr int kWidths[] = {64, 96, 128, 160, 176, 192, 224, 256};  // The tokens of a tile.
 
-/// A token's results in shared memory are 8 from each consumer warp for each panel. Shared memory has no room for both
-/// panels of the widest tile, so there the consumers apply the activation.
-constexpr int panels_of_results(int tokens) { return tokens == kWidest ? 1 : 2; }
+/// Shared memory has room for the results of only half of a wider tile.
+constexpr int parts_of(int tokens) { return tokens > kWidestWithTotals ? 2 : 1; }
+
+template <class T>
+struct PersistentParams : Params<T> {
+  TensorMap out_map;
+  TileSchedule schedule;
+  Relay relay;
+};
 
 template <class T, int kTokens>
 class Block {
  public:
-  __device__ explicit Block(const Params<T>& params) : p_(params) {}
+  __device__ explicit Block(const PersistentParams<T>& params) : p_(params) {}
 
   __device__ void load() const {
     Producer<T, kTokens, kClusterBlocks> producer(p_);
-    for_each_tile([&](int tile, int first_token, int /*turn*/, bool /*is_last*/) {
-      producer.load(tile, first_token, 0, p_.spans.total_steps);
-    });
+    for (int turn = 0; turn < turns_; ++turn) {
+      const Piece piece = piece_at(turn);
+      producer.load(tile_of(piece), warp_uniform(piece.down * kTokens), warp_uniform(piece.first_step),
+                    warp_uniform(piece.end_step));
+    }
   }
 
+  /// The consumers help to write the last tile, since nothing is left to hide it.
   __device__ void multiply() const {
-    Consumer<T, kTokens, kClusterBlocks> consumer(p_.flow);
-    for_each_tile([&](int tile, int first_token, int turn, bool is_last) {
-      const float biases[] = {p_.bias_of(tile, 0, consumer.row()), p_.bias_of(tile, 1, consumer.row())};
-      const auto take = [&](const float (&totals)[kSums]) { hand_over(totals, biases, consumer.warp(), turn); };
-      consumer.template multiply<kTokens != kWidest>(p_.spans.total_steps, p_.spans.steps, take);
-      if (is_last) write(tile, first_token, turn, static_cast<int>(threadIdx.x) + kWriters, kWriters + kConsumers);
-    });
-    consumer.end();
+    Multiplier consumer(p_.flow);
+    Results results(header_, header_.stage<kTokens>(p_.flow.stages));
+    if constexpr (kParts == 1) {
+      multiply_with_totals(consumer, results);
+    } else {
+      multiply_in_halves(consumer, results);
+    }
+    results.help(p_);
   }
 
-  /// The consumers help with the last tile, since nothing is left to hide it.
-  __device__ void write_all() const {
-    for_each_tile([&](int tile, int first_token, int turn, bool is_last) {
-      write(tile, first_token, turn, static_cast<int>(threadIdx.x) - (kThreads - kWriters),
-            is_last ? kWriters + kConsumers : kWriters);
-      header_.results_read.arrive();
-    });
+  __device__ void write() const {
+    Results results(header_, header_.stage<kTokens>(p_.flow.stages));
+    for (int turn = 0; turn < turns_; ++turn) {
+      const Piece piece = piece_at(turn);
+      if (piece.end_step < p_.spans.total_steps) continue;
+#pragma unroll 1
+      for (int part = 0; part < kParts; ++part) {
+        results.drain(p_, p_.out_map, p_.first_column(tile_of(piece)), piece.down * kTokens + part * kPartTokens,
+                      /*has_help=*/turn == turns_ - 1);
+      }
+    }
   }
 
  private:
   static constexpr int kSums = kTokens / 2;
+  static constexpr int kParts = parts_of(kTokens);
+  static constexpr int kPartTokens = kTokens / kParts;
+  using Results = ResultBuffer<T, kPartTokens>;
 
-  /// Calls `visit(tile, first token, how many came before, whether it is the last)` for this block's share. Clusters go
-  /// through a band of tokens before they go on to other weights, so that the band stays in L2.
-  template <class Visit>
-  __device__ void for_each_tile(const Visit& visit) const {
-    constexpr int kMostInBand = 2304 / kTokens;
-    const auto clusters = static_cast<int>(gridDim.x / kClusterBlocks);
-    const int down = ceil_div(p_.rows, kTokens);
-    const int across = ceil_div(p_.columns, p_.first_column(kClusterBlocks));
-    for (int turn = 0, index = static_cast<int>(blockIdx.x / kClusterBlocks); index < down * across;
-         ++turn, index += clusters) {
-      const int band = ceil_div(down, ceil_div(down, kMostInBand));
-      const int band_start = index / (band * across) * band;
-      const int height = min(band, down - band_start);
-      const int in_band = index - band_start * across;
-      visit(in_band / height * kClusterBlocks + static_cast<int>(blockIdx.x % kClusterBlocks),
-            (band_start + in_band % height) * kTokens, turn, index + clusters >= down * across);
-    }
-  }
+  using Multiplier = Consumer<T, kTokens, kClusterBlocks>;
+  using Sums = TileSums<kTokens>;
 
-  /// The swizzle avoids bank conflicts.
-  __device__ uint4& results(int token, int half, int warp) const {
-    using OfToken = uint4[panels_of_results(kTokens)][kConsumerWarps];
-    return reinterpret_cast<OfToken*>(header_.stage<kTokens>(p_.flow.stages))[token][half][warp ^ token % 8];
-  }
-
-  __device__ void hand_over(const float (&totals)[kSums], const float (&biases)[2], int warp, int turn) const {
-    uint32_t pairs[kSums / 2];
-#pragma unroll
-    for (int i = 0; i < kSums / 2; ++i) {
-      pairs[i] = pack_pair<T>(totals[2 * i] + biases[i % 2], totals[2 * i + 1] + biases[i % 2]);
-      asm volatile("" : "+r"(pairs[i]));  // Rounding all of them first frees the registers that the activation needs.
-    }
-    header_.results_read.wait(turn - 1);
-    const int lane = lane_index();
-    if constexpr (kTokens == kWidest) {
-      const auto activate_all = [&](Activation activation) {
-        const auto of = [&](int eighth) { return activate(activation, pairs[2 * eighth], pairs[2 * eighth + 1]); };
-#pragma unroll
-        for (int i = 0; i < kTokens / 32; ++i) {
-          store_matrices<true>(&results(32 * i + lane, 0, warp),
-                               {of(4 * i), of(4 * i + 1), of(4 * i + 2), of(4 * i + 3)});
-        }
-      };
-      p_.activation == Activation::kSilu ? activate_all(Activation::kSilu) : activate_all(Activation::kGeluTanh);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kTokens / 16; ++i) {
-        store_matrices<true>(&results(16 * i + lane / 16 * 8 + lane % 8, lane / 8 % 2, warp),
-                             {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]});
-      }
-    }
-    header_.results_written.arrive();
-  }
-
-  __device__ void write(int tile, int first_token, int turn, int writer, int writers) const {
-    const int warp = writer % kConsumerWarps;
-    const int column = p_.first_column(tile) + warp * kBrickRowsOfPanel;
-    const int tokens = column < p_.columns ? min(kTokens, p_.rows - first_token) : 0;
-    header_.results_written.wait(turn);
-#pragma unroll 1
-    for (int token = writer / kConsumerWarps; token < tokens; token += writers / kConsumerWarps) {
-      uint4 first = results(token, 0, warp);
-      auto* const target = reinterpret_cast<uint4*>(p_.out[first_token + token] + column);
-      if constexpr (kTokens != kWidest) {
-        const uint4 second = results(token, 1, warp);
-        if (p_.gated) {
-          first = {activate(p_.activation, first.x, second.x), activate(p_.activation, first.y, second.y),
-                   activate(p_.activation, first.z, second.z), activate(p_.activation, first.w, second.w)};
-        } else if (column + kPanelRows < p_.columns) {
-          target[kConsumerWarps] = second;
+  /// For any number of spans. A relayed tile brings the total of its first ones, or else the sums of its only one.
+  __device__ void multiply_with_totals(Multiplier& consumer, Results& results) const {
+    for (int turn = 0; turn < turns_; ++turn) {
+      const auto [steps, is_relayed, ends_tile] = work_at(turn);
+      Sums totals = {};
+      Sums sums = {};
+      if (is_relayed) {
+        take_relayed(totals);
+        if (p_.spans.count == 1) {
+          sums.add(totals);
+          totals.clear();
         }
       }
-      *target = first;
+      int left_in_span = p_.spans.steps;
+      consumer.multiply(sums, steps, [&] {
+        if (__builtin_expect(--left_in_span >= 0, 1)) return true;
+        sums.settle();
+        totals.add(sums);
+        left_in_span = p_.spans.steps - 1;
+        return false;
+      });
+      totals.add(sums);
+      end_piece(totals, turn, ends_tile, consumer, results);
     }
   }
 
-  __device__ static uint32_t activate(Activation activation, uint32_t gate_pair, uint32_t up_pair) {
-    const float2 gates = unpack_pair<T>(gate_pair);
-    const float2 ups = unpack_pair<T>(up_pair);
-    return pack_pair<T>(gated<T>(activation, gates.x, ups.x), gated<T>(activation, gates.y, ups.y));
+  /// For one span. The second half of a tile's results waits in registers until the middle of the next.
+  __device__ void multiply_in_halves(Multiplier& consumer, Results& results) const {
+    typename Results::Pairs second_half = {};
+    bool holds_half = false;
+    for (int turn = 0; turn < turns_; ++turn) {
+      const auto [steps, is_relayed, ends_tile] = work_at(turn);
+      Sums sums = {};
+      if (is_relayed) take_relayed(sums);
+      int until_half = holds_half ? steps / 2 : -1;
+      consumer.multiply(sums, steps, [&] {
+        if (__builtin_expect(until_half-- == 0, 0)) results.fill(second_half, consumer.warp());
+        return true;
+      });
+      sums.add({});  // As a total of spans would, this turns -0 into 0.
+      end_piece(sums, turn, ends_tile, consumer, results);
+      round_part<1>(second_half, sums);
+      holds_half = ends_tile;
+    }
+    results.help(p_);
+    results.fill(second_half, consumer.warp());
   }
 
-  const Params<T>& p_;
+  __device__ void end_piece(Sums& totals, int turn, bool ends_tile, const Multiplier& consumer,
+                            Results& results) const {
+    if (!ends_tile) return p_.relay.pass(relay_slot(), totals.values);
+    if (p_.bias != nullptr) add_biases(totals, tile_of(piece_at(turn)), consumer.row());
+    typename Results::Pairs pairs;
+    round_part<0>(pairs, totals);
+    results.fill(pairs, consumer.warp());
+  }
+
+  struct Work {
+    int steps;
+    bool is_relayed;
+    bool ends_tile;
+  };
+
+  __device__ Work work_at(int turn) const {
+    const Piece piece = piece_at(turn);
+    const int first = warp_uniform(piece.first_step);
+    const int end = warp_uniform(piece.end_step);
+    return {end - first, first > 0, end == p_.spans.total_steps};
+  }
+
+  __device__ static int relay_slot() { return static_cast<int>(blockIdx.x * kConsumerWarps + threadIdx.x / kWarpSize); }
+  __device__ void take_relayed(Sums& sums) const {
+    p_.relay.take(relay_slot() - kClusterBlocks * kConsumerWarps, sums.values);
+  }
+
+  template <int kPart>
+  __device__ static void round_part(typename Results::Pairs& pairs, const Sums& sums) {
+    const float* const first = &sums.values[kPart * kSums / kParts];
+#pragma unroll
+    for (int i = 0; i < kPartTokens / 4; ++i) pairs[i] = pack_pair<T>(first[2 * i], first[2 * i + 1]);
+  }
+
+  __device__ static int cluster() { return static_cast<int>(blockIdx.x / kClusterBlocks); }
+  __device__ static int tile_of(const Piece& piece) {
+    return piece.across * kClusterBlocks + static_cast<int>(blockIdx.x % kClusterBlocks);
+  }
+  __device__ Piece piece_at(int turn) const { return p_.schedule.piece(cluster(), turn); }
+
+  __device__ void add_biases(Sums& totals, int tile, int row) const {
+    const float biases[] = {p_.bias_of(tile, 0, row), p_.bias_of(tile, 1, row)};
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) totals.values[i] += biases[i / 2 % 2];
+  }
+
+  const PersistentParams<T>& p_;
+  int turns_ = warp_uniform(p_.schedule.turns(cluster()));
   Header& header_ = shared_storage<Header>();
 };
 
 template <class T, int kTokens>
 __global__ void TENON_CLUSTER_OF(kClusterBlocks) __launch_bounds__(kThreads, 1)
-    linear_wgmma_kernel(const __grid_constant__ Params<T> p) {
+    linear_wgmma_kernel(const __grid_constant__ PersistentParams<T> p) {
   if constexpr (kHasWgmma) {
     if (threadIdx.x == 0) {
       auto& header = shared_storage<Header>();
-      header.results_written.init(kConsumers);
-      header.results_read.init(kWriters);
+      ResultBuffer<T, kTokens>::init(header);
       header.init(p, kClusterBlocks);
     }
     sync_cluster();
@@ -168,7 +197,7 @@ __global__ void TENON_CLUSTER_OF(kClusterBlocks) __launch_bounds__(kThreads, 1)
       release_registers<kProducerRegisters>();
       if (warp > kConsumerWarps) {
         await_earlier_kernels();
-        block.write_all();
+        block.write();
       } else {
         block.load();
       }
@@ -186,21 +215,30 @@ auto kernel_for(int tokens) {
   return linear_wgmma_kernel<T, kWidths[kIndex]>;
 }
 
-int64_t cluster_tiles(const ops::Linear& args, int tokens) {
-  return ceil_div(tiles_of(args), kClusterBlocks) * ceil_div(args.input.num_rows(), tokens);
+TileSchedule schedule_for(const ops::Linear& args, int tokens) {
+  constexpr int kBandTokens = 2304;
+  constexpr int kRelaySteps = 7;
+  return {static_cast<int>(ceil_div(tiles_of(args), kClusterBlocks)),
+          static_cast<int>(ceil_div(args.input.num_rows(), tokens)),
+          kBandTokens / tokens,
+          spans_for(args.weight),
+          traits().multiprocessors / kClusterBlocks,
+          kRelaySteps};
 }
 
-int most_clusters() { return traits().multiprocessors / kClusterBlocks; }
-
-/// The width whose waves end soonest. A step takes as long as its products, or if they are few, as loading and decoding
-/// its weights. These costs are in tokens, as measured on an H200.
-int width_for(const ops::Linear& args, bool gated) {
+/// The width whose clusters end soonest. A step takes as long as both warpgroups' products, or if they are few, as one
+/// warpgroup's and the reading of its weights. These costs are in cycles, as measured on an H200.
+int width_for(const ops::Linear& args) {
+  constexpr double kBetweenTiles = 2000;
+  const int reading = args.weight.packing != nullptr ? 376 : 240;
   const auto cost = [&](int tokens) {
-    return ceil_div(cluster_tiles(args, tokens), most_clusters()) * std::max(tokens + 12, 96 + tokens / 2);
+    const int of_step = 2 * tokens + std::max(2 * tokens, reading);
+    return schedule_for(args, tokens).duration(kBetweenTiles / of_step) * of_step;
   };
-  const bool allows_widest = gated && spans_for(args.weight).count == 1;
-  return *std::min_element(std::begin(kWidths), std::end(kWidths) - (allows_widest ? 0 : 1),
-                           [&](int left, int right) { return cost(left) < cost(right); });
+  const bool needs_totals = spans_for(args.weight).count > 1;
+  const int* const end =
+      needs_totals ? std::upper_bound(std::begin(kWidths), std::end(kWidths), kWidestWithTotals) : std::end(kWidths);
+  return *std::min_element(std::begin(kWidths), end, [&](int left, int right) { return cost(left) < cost(right); });
 }
 
 /// Whether linear_streaming_kernel would need several waves of blocks, each with a start and an end that nothing hides.
@@ -209,7 +247,8 @@ bool is_too_much_to_stream(const ops::Linear& args) {
   const int64_t rows = args.input.num_rows();
   const int widest = widest_streaming_block(spans);
   const int64_t blocks = tiles_of(args) * spans.count * ceil_div(rows, widest);
-  return rows > kWidest || (rows > kWidths[0] && blocks > (widest > kWidths[0] ? 1 : 2) * traits().multiprocessors);
+  return rows > kWidths[std::size(kWidths) - 1] ||
+         (rows > kWidths[0] && blocks > (widest > kWidths[0] ? 1 : 2) * traits().multiprocessors);
 }
 
 class Persistent {
@@ -219,14 +258,15 @@ class Persistent {
 
   static Refusal refusal(const ops::Linear& args, bool gated) {
     if (Refusal refusal = refusal_for_pipeline(args, gated)) return refusal;
-    if (!have_wide_rows(args.out)) return "needs rows aligned to 16 bytes";
+    if (!is_mappable(args.out)) return "needs rows aligned to 16 bytes";
     return is_too_much_to_stream(args) ? Refusal() : "is for more rows";
   }
 
-  Persistent(const ops::Linear& args, bool gated) : gated_(gated), tokens_(width_for(args, gated)) {
-    const auto blocks =
-        static_cast<unsigned>(std::min<int64_t>(cluster_tiles(args, tokens_), most_clusters()) * kClusterBlocks);
-    const size_t beside_ring = sizeof(Header) + tokens_ * panels_of_results(tokens_) * kConsumerWarps * sizeof(uint4);
+  Persistent(const ops::Linear& args, bool gated)
+      : gated_(gated), tokens_(width_for(args)), schedule_(schedule_for(args, tokens_)) {
+    const auto blocks = static_cast<unsigned>(schedule_.clusters() * kClusterBlocks);
+    if (schedule_.relays()) relay_flags_.emplace(relay_slots());
+    const size_t beside_ring = sizeof(Header) + 2 * part_tokens() * kSwizzleBytes;
     visit_half_type(args.out.dtype, [&](auto element) {
       const auto kernel = kernel_for<decltype(element)>(tokens_);
       const auto room = static_cast<int>(available_shared_memory(kernel) - beside_ring);
@@ -237,19 +277,28 @@ class Persistent {
     flow_.eviction = args.input.num_rows() <= tokens_ ? Eviction::kFirst : Eviction::kNormal;
   }
 
-  static int64_t workspace_bytes() { return 0; }
+  int64_t workspace_bytes() const { return schedule_.relays() ? Relay::bytes(relay_slots(), tokens_ / 2) : 0; }
 
   void run(const ops::Linear& args, const Launch& launch, Activation activation) const {
+    const Relay relay{reinterpret_cast<float4*>(launch.workspace), relay_flags_ ? relay_flags_->data() : nullptr};
     visit_half_type(args.out.dtype, [&](auto element) {
       using T = decltype(element);
       launch_kernel(kernel_for<T>(tokens_), grid_, launch,
-                    Params<T>(args, gated_, activation, tokens_ / kClusterBlocks, flow_));
+                    {{args, gated_, activation, tokens_ / kClusterBlocks, flow_},
+                     map_of(args.out, part_tokens()),
+                     schedule_,
+                     relay});
     });
   }
 
  private:
+  int part_tokens() const { return tokens_ / parts_of(tokens_); }
+  int64_t relay_slots() const { return int64_t{schedule_.clusters()} * kClusterBlocks * kConsumerWarps; }
+
   bool gated_;
   int tokens_;
+  TileSchedule schedule_;
+  std::optional<Tickets> relay_flags_;
   Flow flow_{};
   Grid grid_{};
 };

@@ -1,4 +1,4 @@
-#include "providers/cuda/nvidia/linear_pipeline.cuh"
+#include "providers/cuda/nvidia/linear_consumer.cuh"
 #include "providers/cuda/tickets.h"
 
 // GEMM for a decode batch on Hopper, which is bound by reading the weights. A block streams one span of one tile, and
@@ -155,14 +155,13 @@ __global__ void __launch_bounds__(threads_for(kTokens), most_blocks_per_sm(kToke
     await_earlier_kernels();
     Consumer<T, kTokens, 1> consumer(p.flow);
     auto* const of_tokens = reinterpret_cast<TokenSums*>(header.stage<kTokens>(0));
-    consumer.template multiply<false>(steps, steps, [&](const float (&sums)[kTokens / 2]) {
-      sync_threads(1, kConsumers);
+    TileSums<kTokens> sums = {};
+    consumer.multiply(sums, steps, [] { return true; });
+    sync_threads(1, kConsumers);
 #pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) {
-        of_tokens[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2].of_panel[i / 2 % 2][consumer.row()] = sums[i];
-      }
-    });
-    consumer.end();
+    for (int i = 0; i < kTokens / 2; ++i) {
+      of_tokens[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2].of_panel[i / 2 % 2][consumer.row()] = sums.values[i];
+    }
 
     const Reduction<T> reduction(p, tile);
     const int tokens = min(kTokens, p.rows - first_token);
