@@ -35,6 +35,7 @@ __device__ Bars bars_of(const PickRule rule, const Floors& floors) {
       for (const unsigned own : grades.values) grade = max(grade, own);
       return __reduce_max_sync(kAllLanes, grade);
     }
+#pragma unroll 1
     for (unsigned bit = 1U << (kGradeBits - 1); bit != 0; bit >>= 1) {
       int count = 0;
 #pragma unroll
@@ -52,13 +53,16 @@ __device__ Bars bars_of(const PickRule rule, const Floors& floors) {
 __device__ int list_candidates(const Screen& screen, int* list) {
   __shared__ Bars bars[kMostPickedRows];
   __shared__ int length;
-  using Ceilings = Pack<Ceiling, kTokensOfThread>;
+  // Each Ceiling is read as one word, or it would be unpacked, and so awaited, before the next load began.
+  using Ceilings = Pack<uint32_t, kTokensOfThread>;
   const auto first = static_cast<int>(threadIdx.x * gridDim.x + blockIdx.x) * kTokensOfThread;
   Ceilings ceilings[kMostPickedRows] = {};
 #pragma unroll
   for (int row = 0; row < kMostPickedRows; ++row) {
-    if (row >= screen.rows || first >= screen.tokens) break;
-    ceilings[row] = Ceilings::load(screen.ceilings + int64_t{row} * screen.padded_tokens + first);
+    if (row < screen.rows && first < screen.tokens) {
+      const Ceiling* const own = screen.ceilings + int64_t{row} * screen.padded_tokens + first;
+      ceilings[row] = Ceilings::load(reinterpret_cast<const uint32_t*>(own));
+    }
   }
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
   if (warp < screen.rows) {
@@ -67,15 +71,19 @@ __device__ int list_candidates(const Screen& screen, int* list) {
   }
   if (threadIdx.x == 0) length = 0;
   __syncthreads();
+  unsigned candidates = 0;  // A bit for each of the thread's tokens.
 #pragma unroll
-  for (int i = 0; i < kTokensOfThread; ++i) {
-    bool is_candidate = false;
+  for (int row = 0; row < kMostPickedRows; ++row) {
+    if (row >= screen.rows) break;
+    const Bars bar = bars[row];
 #pragma unroll
-    for (int row = 0; row < kMostPickedRows; ++row) {
-      const Ceiling ceiling = ceilings[row].values[i];
-      is_candidate |= row < screen.rows && (ceiling.logit >= bars[row].logit || ceiling.score >= bars[row].score);
+    for (int i = 0; i < kTokensOfThread; ++i) {
+      const uint32_t grades = ceilings[row].values[i];
+      candidates |= (grades & UINT16_MAX) >= bar.logit || grades >> kGradeBits >= bar.score ? 1U << i : 0;
     }
-    if (is_candidate && first + i < screen.tokens) list[atomicAdd(&length, 1)] = first + i;
+  }
+  for (int token = first; candidates != 0 && token < screen.tokens; candidates >>= 1, ++token) {
+    if (candidates % 2 != 0) list[atomicAdd(&length, 1)] = token;
   }
   __syncthreads();
   return length;
@@ -189,6 +197,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   if (threadIdx.x == kThreads - 1) place_in_all = reserved;
   __syncthreads();
+#pragma unroll 1
   for (auto i = static_cast<int>(threadIdx.x); i < length; i += kThreads) screen.candidates[place_in_all + i] = list[i];
 }
 
