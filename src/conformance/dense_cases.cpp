@@ -220,7 +220,7 @@ void add_linear(Cases& cases) {
                            {{1, 64}, 9000},
                            {{1, 72}, 4300},
                            {{1, 7432}, 9},     // Too deep for a GPU's block to hold.
-                           {{2, 1544}, 4232},  // Gives a block of Hopper more than its usual warps.
+                           {{1, 1536}, 4232},  // Gives a block of Hopper more than its usual warps.
                            {{37, 264}, 72},
                            {{5, 1024}, 128},  // This and the next are packed on Hopper.
                            {{260, 128}, 64},

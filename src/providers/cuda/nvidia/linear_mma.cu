@@ -67,12 +67,13 @@ class Schedule {
     layout.buffer_lines = std::min(2 * half_steps, layout.spans.steps) * layout.step_lines;
   }
 
-  /// One block holds an SM's whole share of the weights, so that nothing is left to load after the wait.
+  /// One block holds an SM's whole share of the weights, so that nothing is left to load after the wait. It must leave
+  /// room for the next kernel, which could not otherwise start early.
   bool hold_all(KernelAddress kernel, int64_t teams_for_sm) {
     if (!traits().has_dependent_launch || teams_for_sm * layout.spans.count > kMostWarps) return false;
     layout.teams = static_cast<int>(teams_for_sm);
     size_buffers(layout.spans.steps);
-    return bytes() <= available_shared_memory(kernel);
+    return bytes() <= available_shared_memory(kernel) * 2 / 3;
   }
 
   /// Two blocks fit an SM, so that this kernel can load while the one before it runs.
