@@ -30,14 +30,17 @@ std::vector<StepBuffers> make_buffers(const Backend& backend, const LoadedModel&
   return buffers;
 }
 
-// A short prompt's kernels end sooner than the host can launch them. But prompts come in many sizes, and only one that
-// comes again repays a capture.
-Plan::Replay replay_for(const PlanKey& key) {
+// A short prompt's kernels end sooner than the host can launch them, unless they have large weights to read. But
+// prompts come in many sizes, and only one that comes again repays a capture.
+Plan::Replay replay_for(const PlanKey& key, int64_t weight_bytes, int64_t num_calls) {
   constexpr int64_t kMostCapturedTokens = 1024;
+  constexpr int64_t kMostWeightBytesOfCall = 64 << 20;
   const std::optional<StepShape>& shape = key.layers ? key.layers : key.remembered;
   if (key.pending) return Plan::Replay::kDirect;  // It is one kernel.
   if (!shape || shape->is_decode()) return Plan::Replay::kGraph;
-  return shape->tokens <= kMostCapturedTokens ? Plan::Replay::kGraphAfterSecondRun : Plan::Replay::kDirect;
+  const bool has_long_calls = key.layers && weight_bytes > num_calls * kMostWeightBytesOfCall;
+  const bool is_quick = shape->tokens <= kMostCapturedTokens && !has_long_calls;
+  return is_quick ? Plan::Replay::kGraphAfterSecondRun : Plan::Replay::kDirect;
 }
 
 }  // namespace
@@ -184,8 +187,9 @@ Plan StepPlans::build(const PlanKey& key) {
   ++num_built_;
   Recorder recorder(*backend_->device, backend_->selector);
   record(recorder, key);
-  Plan plan(recorder, *backend_->kernels, captures_graphs_ ? replay_for(key) : Plan::Replay::kDirect, trace_.get(),
-            observer_);
+  const Plan::Replay replay =
+      captures_graphs_ ? replay_for(key, model_->weight_bytes(), std::ssize(recorder.steps())) : Plan::Replay::kDirect;
+  Plan plan(recorder, *backend_->kernels, replay, trace_.get(), observer_);
   plan.set_up(arena_);
   if (key.layers && key.layers->is_decode() && !key.drafts) {
     last_build_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
