@@ -79,10 +79,16 @@ Tensor repeated(Operands& o, DType dtype, int64_t count, double value) {
   return o.table(dtype, {count}, [=](int64_t) { return value; });
 }
 
+struct AttentionHeads {
+  int64_t queries = kHeads;
+  int64_t keys = kKvHeads;
+  int64_t size = kHeadDim;
+};
+
 struct PagedCache {
-  PagedCache(Operands& o, int64_t batch, int64_t length) {
+  PagedCache(Operands& o, int64_t batch, int64_t length, const AttentionHeads& heads = {}) {
     const int64_t pages = ceil_div(length, o.page_size);
-    keys = o.normal({batch * pages, o.page_size, kKvHeads, kHeadDim});
+    keys = o.normal({batch * pages, o.page_size, heads.keys, heads.size});
     values = o.normal(keys.shape);
     table = stepping(o, kInt32, {batch, pages}, 7919, batch * pages);
   }
@@ -92,43 +98,54 @@ struct PagedCache {
   Tensor table;
 };
 
+std::string name_of_attention(std::string_view phase, int64_t batch, int64_t length, const AttentionHeads& heads) {
+  return text("{} {}x{}{}", phase, batch, length, heads.size == kHeadDim ? "" : text(", heads of {}", heads.size));
+}
+
+void add_prefill(Workloads& list, int64_t batch, int64_t length, const AttentionHeads& heads = {}) {
+  add(list, name_of_attention("causal prefill", batch, length, heads), [=](Operands& o) {
+    const PagedCache cache(o, batch, length, heads);
+    const Tensor starts = stepping(o, kInt32, {batch + 1}, length);
+    const Dims shape = {batch * length, heads.queries, heads.size};
+    return ops::FlashAttnVarlenFunc{.q = o.normal(shape),
+                                    .k = cache.keys,
+                                    .v = cache.values,
+                                    .cu_seqlens_q = starts,
+                                    .cu_seqlens_k = starts,
+                                    .max_seqlen_q = length,
+                                    .max_seqlen_k = length,
+                                    .causal = true,
+                                    .block_table = cache.table,
+                                    .out = o.zeros(shape)};
+  });
+}
+
+void add_decode(Workloads& list, int64_t batch, int64_t length, const AttentionHeads& heads = {}) {
+  add(list, name_of_attention("decode", batch, length, heads), [=](Operands& o) {
+    const PagedCache cache(o, batch, length, heads);
+    const Dims shape = {batch, 1, heads.queries, heads.size};
+    return ops::FlashAttnWithKvcache{.q = o.normal(shape),
+                                     .k_cache = cache.keys,
+                                     .v_cache = cache.values,
+                                     .cache_seqlens = repeated(o, kInt32, batch, static_cast<double>(length)),
+                                     .block_table = cache.table,
+                                     .causal = true,
+                                     .out = o.zeros(shape)};
+  });
+}
+
 void add_attention(Workloads& list, bool for_gpu) {
   using Sizes = std::vector<Dims>;
-  for (const Dims& size : for_gpu ? Sizes{{16, 1024}, {4, 4096}, {1, 16384}} : Sizes{{1, 512}}) {
-    const int64_t batch = size[0];
-    const int64_t length = size[1];
-    const auto make = [=](Operands& o) {
-      const PagedCache cache(o, batch, length);
-      const Tensor starts = stepping(o, kInt32, {batch + 1}, length);
-      const Dims shape = {batch * length, kHeads, kHeadDim};
-      return ops::FlashAttnVarlenFunc{.q = o.normal(shape),
-                                      .k = cache.keys,
-                                      .v = cache.values,
-                                      .cu_seqlens_q = starts,
-                                      .cu_seqlens_k = starts,
-                                      .max_seqlen_q = length,
-                                      .max_seqlen_k = length,
-                                      .causal = true,
-                                      .block_table = cache.table,
-                                      .out = o.zeros(shape)};
-    };
-    add(list, text("causal prefill {}x{}", batch, length), make);
+  for (const Dims& size : for_gpu ? Sizes{{16, 1024}, {4, 4096}, {1, 16384}, {1, 4096}} : Sizes{{1, 512}}) {
+    add_prefill(list, size[0], size[1]);
   }
   for (const Dims& size : for_gpu ? Sizes{{1, 32768}, {32, 1024}, {64, 4096}} : Sizes{{1, 4096}, {16, 256}}) {
-    const int64_t batch = size[0];
-    const int64_t length = size[1];
-    const auto make = [=](Operands& o) {
-      const PagedCache cache(o, batch, length);
-      const Dims shape = {batch, 1, kHeads, kHeadDim};
-      return ops::FlashAttnWithKvcache{.q = o.normal(shape),
-                                       .k_cache = cache.keys,
-                                       .v_cache = cache.values,
-                                       .cache_seqlens = repeated(o, kInt32, batch, static_cast<double>(length)),
-                                       .block_table = cache.table,
-                                       .causal = true,
-                                       .out = o.zeros(shape)};
-    };
-    add(list, text("decode {}x{}", batch, length), make);
+    add_decode(list, size[0], size[1]);
+  }
+  if (!for_gpu) return;
+  for (const AttentionHeads& heads : {AttentionHeads{16, 4, 256}, AttentionHeads{16, 2, 512}}) {
+    add_prefill(list, 1, 4096, heads);
+    add_decode(list, 32, 1024, heads);
   }
 }
 
