@@ -1,4 +1,5 @@
 #include "providers/cuda/linear_attention.cuh"
+#include "providers/cuda/norm.cuh"
 
 // The causal convolution. A thread slides a window of a few channels along some tokens, in registers.
 //
@@ -34,20 +35,47 @@ class Window {
     }
   }
 
-  __device__ void slide(int sequence, int begin, int end) {
+  /// For the few tokens at a sequence's edge, which may read a state and overwrite it.
+  __device__ void slide_and_keep(int sequence, int begin, int end) {
     if (begin < end) seek(sequence, begin);
-    for (int first = begin; first < end; first += kTokensInFlight) {
-      // The compiler would move no load above a store that might alias it.
-      P inputs[kTokensInFlight];
-      int slots[kTokensInFlight];
+#pragma unroll 1
+    for (int token = begin; token < end; ++token) {
+      const int slot = args_.slots.after(sequence, token);
+      take_in(P::load(args_.x[token] + channel_)).store(args_.out[token] + channel_);
+      if (slot >= 0) keep(slot);
+    }
+  }
+
+  /// A token's register is loaded again as soon as it is used, so kTokensInFlight are always on their way.
+  __device__ void slide(int sequence, int begin, int end) {
+    Held<P> inputs[kTokensInFlight];
+    const T* source = args_.x[begin] + channel_;
+    T* target = args_.out[begin] + channel_;
 #pragma unroll
-      for (int i = 0; i < kTokensInFlight; ++i) inputs[i] = P::load(args_.x[min(first + i, end - 1)] + channel_);
+    for (int i = 0; i < kTokensInFlight; ++i, source += args_.x.stride) {
+      if (begin + i < end) inputs[i].load(source);
+    }
+    seek(sequence, begin);
+#pragma unroll 1
+    for (int left = end - begin; left > 0; left -= kTokensInFlight) {
 #pragma unroll
-      for (int i = 0; i < kTokensInFlight; ++i) slots[i] = args_.slots.after(sequence, min(first + i, end - 1));
-#pragma unroll
-      for (int i = 0; i < kTokensInFlight; ++i) {
-        if (first + i < end) take_in(inputs[i], first + i, slots[i]);
+      for (int i = 0; i < kTokensInFlight; ++i, source += args_.x.stride, target += args_.out.stride) {
+        if (i >= left) return;
+        const P input = inputs[i].get();
+        if (i + kTokensInFlight < left) inputs[i].load(source);
+        take_in(input).store(target);
       }
+    }
+  }
+
+  /// For tokens whose states lie wholly in x.
+  __device__ void keep_states(int sequence, int begin, int end) {
+#pragma unroll 1
+    for (int token = begin; token < end; ++token) {
+      const int slot = args_.slots.after(sequence, token);
+      if (slot < 0) continue;
+      seek(sequence, token + 1);
+      keep(slot);
     }
   }
 
@@ -55,21 +83,20 @@ class Window {
   /// Holds what comes before `token`: earlier tokens of its sequence, and before those the initial state.
   __device__ void seek(int sequence, int token) {
     const int start = args_.slots.start(sequence);
+    const int slot = token - start < kWidth - 1 ? args_.slots.initial(sequence) : ops::StateSlots::kNone;
+    Held<P> rows[kWidth - 1];
 #pragma unroll
     for (int tap = 0; tap + 1 < kWidth; ++tap) {
       const int earlier = token - (kWidth - 1) + tap;
-      P row = {};
-      if (tap >= args_.first_tap && earlier >= start) {
-        row = P::load(args_.x[earlier] + channel_);
-      } else if (const int slot = args_.slots.initial(sequence); tap >= args_.first_tap && slot >= 0) {
-        row = P::load(args_.kept(slot, tap + token - start) + channel_);
-      }
-#pragma unroll
-      for (int j = 0; j < P::kSize; ++j) recent_[tap][j] = row[j];
+      if (tap < args_.first_tap || (earlier < start && slot < 0)) continue;
+      rows[tap].load((earlier >= start ? args_.x[earlier] : args_.kept(slot, tap + token - start)) + channel_);
     }
+#pragma unroll
+    for (int i = 0; i < (kWidth - 1) * P::kSize; ++i)
+      recent_[i / P::kSize][i % P::kSize] = rows[i / P::kSize].get()[i % P::kSize];
   }
 
-  __device__ void take_in(const P& input, int token, int slot) {
+  __device__ P take_in(const P& input) {
     P result;
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) {
@@ -77,13 +104,17 @@ class Window {
 #pragma unroll
       for (int tap = 0; tap < kWidth; ++tap) {
         const float value = tap + 1 < kWidth ? recent_[tap][j] : input[j];
-        sum = tap < args_.first_tap ? sum : fmaf(taps_[tap][j], value, sum);
+        // The last two taps always exist.
+        sum = tap + 2 < kWidth && tap < args_.first_tap ? sum : fmaf(taps_[tap][j], value, sum);
         if (tap > 0) recent_[tap - 1][j] = value;
       }
-      result.set(j, args_.activates ? silu(sum) : sum);
+      const float activated = silu<T>(sum);
+      result.set(j, args_.activates ? activated : sum);
     }
-    result.store(args_.out[token] + channel_);
-    if (slot < 0) return;
+    return result;
+  }
+
+  __device__ void keep(int slot) const {
 #pragma unroll
     for (int tap = 0; tap + 1 < kWidth; ++tap) {
       P row;
@@ -111,27 +142,33 @@ __device__ int sequence_of(const ops::StateSlots& slots, int token) {
 }
 
 template <class P, class T = typename P::Element>
-__global__ void __launch_bounds__(kThreads) causal_conv1d_kernel(const Params<T> args) {
+__global__ void __launch_bounds__(kThreads, 6) causal_conv1d_kernel(const Params<T> args) {
   // This does not let the next kernel start early. The delta rule's blocks would pair up on the first SMs to fall idle,
   // and then take twice as long.
   only_await_earlier_kernels();
-  const int channel = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * P::kSize;
-  if (channel >= args.channels) return;
   const ops::StateSlots& slots = args.slots;
-  Window<P> window(args, channel);
+  const int channel = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * P::kSize;
+  const bool has_channels = channel < args.channels;
+  Window<P> window(args, has_channels ? channel : 0);
   const int block = static_cast<int>(blockIdx.x);
   if (block < slots.num_sequences()) {
     const int end = slots.start(block + 1);
     const int inner = min(slots.start(block) + kWidth - 1, end);
 #pragma unroll 1
-    for (int edge = 0; edge < 2; ++edge) {
-      window.slide(block, edge == 0 ? slots.start(block) : max(inner, end - 1), edge == 0 ? inner : end);
+    for (int edge = 0; has_channels && edge < 2; ++edge) {
+      window.slide_and_keep(block, edge == 0 ? slots.start(block) : max(inner, end - 1), edge == 0 ? inner : end);
     }
     return;
   }
   const int first = (block - slots.num_sequences()) * kTileTokens;
   for (int n = sequence_of(slots, first); n < slots.num_sequences() && slots.start(n) < first + kTileTokens; ++n) {
-    window.slide(n, max(first, slots.start(n) + kWidth - 1), min(first + kTileTokens, slots.start(n + 1) - 1));
+    const int begin = max(first, slots.start(n) + kWidth - 1);
+    const int end = min(first + kTileTokens, slots.start(n + 1) - 1);
+    if (begin >= end) continue;
+    const int token = begin + static_cast<int>(threadIdx.x);
+    const int slot = token < end ? slots.after(n, token) : ops::StateSlots::kNone;
+    if (has_channels) window.slide(n, begin, end);
+    if (__syncthreads_count(slot >= 0 ? 1 : 0) != 0 && has_channels) window.keep_states(n, begin, end);
   }
 }
 

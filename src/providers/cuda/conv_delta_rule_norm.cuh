@@ -81,7 +81,7 @@ struct Channel {
       float sum = 0;
 #pragma unroll
       for (int tap = 0; tap < kWidth; ++tap) sum = fmaf(taps[tap], window[tap], sum);
-      tokens[t].mixed[place] = round_to<T>(silu(sum));
+      tokens[t].mixed[place] = round_to<T>(silu<T>(sum));
     }
   }
 
@@ -192,7 +192,7 @@ __device__ void finish_tokens(const Params<T>& p, Shared& shared, const SharedTo
     const bool leads = t % Team::kBlocks == rank;
     if (leads && half == 1) {
       const float result = normed_output<Team>(tokens[t].outputs, i, rule.value_dim, p.epsilon) * norm_weight *
-                           silu(static_cast<float>(tokens[t].inputs[kThreads + thread]));
+                           silu<T>(static_cast<float>(tokens[t].inputs[kThreads + thread]));
       if (i < rule.value_dim) rule.out.at(first + t, head)[i] = static_cast<T>(result);
     }
     if (half == 0) value.finish(convolution, shared, tokens[t], first + t, leads);

@@ -36,7 +36,7 @@ __global__ void gated_norm_kernel(Rows<T> out, Rows<T> x, Rows<T> z, const float
     const P gate = P::load(gates + i);
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) {
-      values.set(j, values[j] * scale * weight[i + j] * (is_sigmoid ? sigmoid(gate[j]) : silu(gate[j])));
+      values.set(j, values[j] * scale * weight[i + j] * (is_sigmoid ? sigmoid(gate[j]) : silu<T>(gate[j])));
     }
     values.store(results + i);
   });

@@ -39,8 +39,13 @@ struct Heads {
   int64_t head_stride;
 };
 
-// An exact division has a branch, which keeps neighbouring ones from overlapping.
-__device__ inline float silu(float x) { return __fdividef(x, 1 + expf(-x)); }
+// An exact division has a branch, which keeps neighbouring ones from overlapping. The approximate exponential is far
+// more precise than a result of 16 bits.
+template <class Result>
+__device__ float silu(float x) {
+  return __fdividef(x, 1 + (std::is_same_v<Result, float> ? expf(-x) : __expf(-x)));
+}
+
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 
 template <class T>
