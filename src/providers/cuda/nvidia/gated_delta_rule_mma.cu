@@ -242,6 +242,8 @@ class Consumer {
     }
   }
 
+  /// kMayStore says whether a token may have a slot.
+  template <bool kMayStore>
   __device__ void take_in(const Chunk& chunk, int first, int count) {
     Accumulator residuals = {};
     Accumulator outputs = {};
@@ -253,8 +255,8 @@ class Consumer {
     mix<2>(outputs, updates, chunk, kTerms * kTokens);
     write(outputs, first, count);
 
-    const bool is_stored = lane_index() < kTokens && chunk.slots[lane_index() % kTokens] >= 0;
-    for (unsigned left = __ballot_sync(kAllLanes, is_stored ? 1 : 0); left != 0; left &= left - 1) {
+    const bool is_stored = kMayStore && lane_index() < kTokens && chunk.slots[lane_index() % kTokens] >= 0;
+    for (unsigned left = kMayStore ? __ballot_sync(kAllLanes, is_stored ? 1 : 0) : 0; left != 0; left &= left - 1) {
       const int t = __ffs(static_cast<int>(left)) - 1;
       float* const target = stored_in(chunk.slots[t]);
       state_after(t, chunk, updates, [&](int tile, const Accumulator& sums) {
@@ -411,8 +413,17 @@ __global__ void __launch_bounds__((kConsumers + kMostProducers) * kWarpSize, 1)
   Consumer consumer(args, place, 16 * warp);
   for_each_round([&](const Chunk* round, int first) {
     sync_threads(1, threads);
+    int i = 0;
+    // With no branch between two chunks, the second's products fill the waits of the first.
 #pragma unroll 1
-    for (int i = 0; i < producers && first < end; ++i, first += kTokens) consumer.take_in(round[i], first, end - first);
+    for (; i + 1 < producers && first + 2 * kTokens <= end; i += 2, first += 2 * kTokens) {
+      if (__any_sync(kAllLanes, round[i + lane_index() / kTokens].slots[lane_index() % kTokens] >= 0 ? 1 : 0) != 0)
+        break;
+      consumer.take_in<false>(round[i], first, kTokens);
+      consumer.take_in<false>(round[i + 1], first + kTokens, kTokens);
+    }
+#pragma unroll 1
+    for (; i < producers && first < end; ++i, first += kTokens) consumer.take_in<true>(round[i], first, end - first);
   });
 }
 
