@@ -4,8 +4,8 @@
 #   EXTRA  in providers/cuda/ too: fast paths, which module.cpp adds in an order of its own, and their helpers.
 # A trimmed build compiles a file if any operator that lists it keeps slot 0. A file that none lists is always compiled.
 
-set(attention_extras
-  attention_passes.cu nvidia/attention_mma.cu nvidia/attention_mma_decode.cu nvidia/attention_wgmma.cu)
+set(attention_extras attention_passes.cu nvidia/attention_mma.cu nvidia/attention_mma_decode.cu
+  nvidia/attention_resident.cu nvidia/attention_wgmma.cu)
 set(blas blas_classic.cu nvidia/blas_lt.cpp)
 set(experts_extras
   experts_sort.cu nvidia/fused_experts_gemv.cu nvidia/fused_experts_mma.cu nvidia/fused_experts_wgmma.cu)

@@ -31,6 +31,7 @@ constexpr std::array kForms = {
     Form{.head_dim = 64, .group = 2, .float8 = true},
     Form{.head_dim = 96, .group = 1, .window = 2500, .softcap = 3},
     Form{.head_dim = 128, .group = 4},
+    Form{.head_dim = 128, .group = 2, .window = 100},
     Form{.head_dim = 128, .group = 2, .dtype = kFloat16, .float8 = true, .window = 200},
     Form{.head_dim = 256, .group = 3, .softcap = 5},
     Form{.head_dim = 256, .group = 1, .float8 = true},
@@ -181,7 +182,7 @@ TEST_P(AttentionOrder, GivesAQueryTheSameBitsInEveryPhase) {
       EXPECT_EQ(count_differences(whole, prefill(first, first + 77), first), 0) << "a chunk from " << first;
     }
     for (const int64_t tokens : {1, 5, 16}) {
-      for (const int64_t keys_of_one : {int64_t{16}, int64_t{259}, length / 2 - 149, length}) {
+      for (const int64_t keys_of_one : {int64_t{16}, int64_t{259}, length / 5, length / 2 - 149, length}) {
         expect_decodes(whole, 1, tokens, keys_of_one, 0);
       }
       for (const int64_t sequences : {3, 20, 50})

@@ -8,6 +8,7 @@ namespace tenon::cuda {
 void add_blas_classic(Registry& registry);
 void add_attention_mma(Registry& registry);
 void add_attention_mma_decode(Registry& registry);
+void add_attention_resident(Registry& registry);
 void add_attention_wgmma(Registry& registry);
 void add_blas_lt(Registry& registry);
 void add_conv_delta_rule_norm_cluster(Registry& registry);
@@ -39,6 +40,7 @@ void tenon_register(tenon::Registry& registry) {
   } else if constexpr (kIsNvidia) {
     add_quantized_gemv(registry);
     if (traits().has_wgmma) {
+      add_attention_resident(registry);
       add_attention_wgmma(registry);
       add_conv_delta_rule_norm_cluster(registry);
       add_fused_experts_wgmma(registry);

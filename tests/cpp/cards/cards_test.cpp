@@ -340,18 +340,27 @@ TEST(Card, GivesPrefillAttentionItsKernels) {
   }
 }
 
-TEST(Card, GivesDecodesAndDraftsOneAttentionKernel) {
+TEST(Card, GivesDecodesAndDraftsTheirAttentionKernels) {
   const std::string kernel = "attention_decode_kernel";
+  const std::string resident = "attention_resident_kernel";
+  const std::string either = resident + "|" + kernel;
   for (const int64_t keys : {64, 1024, 32768}) {
     for (const DType cached : {kBFloat16, kFloat8E4M3}) {
       for (const int64_t each : {1, 5, 16}) {
         SCOPED_TRACE(text("{} keys, {} tokens of each sequence", keys, each));
-        const std::vector<int64_t> tokens = {each, 2 * each, 8 * each, 32 * each, 256 * each};
+        const std::vector<int64_t> few = {each, 2 * each, 8 * each};
+        const std::vector<int64_t> many = {32 * each, 256 * each};
+        const std::string of_few = cached == kBFloat16 && keys <= 1024 ? either : kernel;
         expect_pins(kAttendingModels, [&](Step& step) { step.decode(keys, cached, each); },
-                    {{tokens, false, kernel, kernel}, {tokens, true, kernel, kernel}});
+                    {{few, false, of_few, kernel},
+                     {few, true, of_few, kernel},
+                     {many, false, kernel, kernel},
+                     {many, true, kernel, kernel}});
       }
     }
   }
+  expect_pins(kAttendingModels, [](Step& step) { step.decode(256); }, {{{1, 2}, true, resident, kernel}});
+  expect_pins({kQwen3, kLlama, kQwen3Moe}, [](Step& step) { step.decode(1024); }, {{{1}, true, resident, kernel}});
 }
 
 TEST(Card, GivesExpertsTheirKernels) {

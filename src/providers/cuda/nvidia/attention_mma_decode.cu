@@ -22,6 +22,17 @@ __device__ void prefetch_likely_tile(const Params& params, int warp) {
   if (work.exists()) TileLoader<L>(params, work, warp).prefetch();
 }
 
+template <class L>
+__device__ void scout_and_await_earlier_kernels(const Params& params, Scout& scout, int warp) {
+  const auto block = static_cast<int>((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x);
+  if (block >= params.scouting.blocks) return await_earlier_kernels();
+  if (threadIdx.x == 0) scout.init();
+  __syncthreads();
+  if (warp == kWarps - 1) scout.run<typename L::Cached>(params.problem, params.scouting, block);
+  await_earlier_kernels();
+  if (threadIdx.x == 0) scout.recall();
+}
+
 /// A sequence's KV head has a ticket for merging the parts of each block of queries, and then one for its new keys.
 __device__ unsigned* ticket_of(const Params& params, int index, int number) {
   return params.tickets + (index * gridDim.y + blockIdx.y) * (params.division.row_blocks + 1) + number;
@@ -59,7 +70,7 @@ __global__ void __maxnreg__(kMostBlocksPerSm<L> == 3 ? 80 : 128)
   auto& shared = *reinterpret_cast<typename L::Shared*>(decode_memory);
   const Problem& p = params.problem;
   const Division& division = params.division;
-  const int warp = warp_index();
+  const int warp = warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
   if (!params.rotation.starts_early) {
     if (division.is_one_wave) prefetch_likely_tile<L>(params, warp);
     await_earlier_kernels();
@@ -79,13 +90,12 @@ __global__ void __maxnreg__(kMostBlocksPerSm<L> == 3 ? 80 : 128)
   const auto first_pass = tokens.prepare();
   WarpAttention<L> attention(p, work, shared, warp);
   Results<L> results(params, work, attention, warp);
-  // The GEMM before a grid that starts early leaves some of the bandwidth idle.
-  if (params.rotation.starts_early && division.is_one_wave && !relay.is_used()) loader.prefetch();
   relay.open();
-  await_earlier_kernels();
+  scout_and_await_earlier_kernels<L>(params, shared.scout, warp);
   const ScoreScale scale{L::kIsFloat8 ? p.scale * p.k_descale.at(queries.index, queries.kv_head) : p.scale, p.softcap};
   const float value_scale = L::kIsFloat8 ? p.v_descale.at(queries.index, queries.kv_head) : 1;
-  tokens.make(first_pass);
+  tokens.make(first_pass, tokens.load(first_pass));
+  tokens.make_later_passes();
   __syncthreads();
 
   const bool has_sums = L::kValueWarps == kWarps || warp < L::kValueWarps;
@@ -178,9 +188,29 @@ class Sizing {
     const int64_t shares = std::min<int64_t>(p.batch + division.wanted_shares, int64_t{p.batch} * division.most_spans);
     grid = {dim3(division.row_blocks * division.cluster_blocks, p.num_kv_heads, shares), kThreads,
             bytes_for(division.cluster_blocks > 1)};
-    const int64_t blocks = int64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z;
-    division.is_one_wave = blocks <= instance.most_blocks_per_sm * traits().multiprocessors;
-    even_out_waves(blocks);
+    division.is_one_wave = all_blocks() <= instance.most_blocks_per_sm * traits().multiprocessors;
+    // The blocks that have work, if the sequences are equally long.
+    const int parts =
+        std::clamp((2 * division.wanted_shares + p.batch) / std::max(2 * p.batch, 1), 1, division.most_spans);
+    even_out_waves(int64_t{grid.blocks.x} * grid.blocks.y * p.batch * parts);
+  }
+
+  /// For a call that starts early.
+  Scouting scouting_for(const Problem& p) const {
+    constexpr int kMostSequences = 64;  // Later ones start so late that their pieces might have left L2.
+    const int width = p.num_kv_heads * p.head_dim;
+    const auto is_dense = [&](const ops::Heads& cache) {
+      return cache.head_stride == p.head_dim && cache.row_stride == width;
+    };
+    const int skipped_keys = division.cluster_blocks * tile_keys(p.head_dim);
+    if (!traits().has_dependent_launch || p.batch == 0 || p.max_keys <= skipped_keys || !is_dense(p.k) ||
+        !is_dense(p.v))
+      return {};
+    const auto blocks = static_cast<int>(std::min<int64_t>(all_blocks(), traits().multiprocessors));
+    const int sequences = std::min(p.batch, kMostSequences);
+    const int piece_bytes = kPieceKeys * width * (p.has_float8_cache ? 1 : 2);
+    const int pieces = std::min(static_cast<int>(traits().l2_bytes / 3 / piece_bytes), blocks * kWarpSize);
+    return {blocks, sequences, pieces / (2 * sequences), piece_bytes, skipped_keys / kPieceKeys};
   }
 
   Division division{};
@@ -188,6 +218,8 @@ class Sizing {
   Grid grid{};
 
  private:
+  int64_t all_blocks() const { return int64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z; }
+
   size_t bytes_for(bool in_cluster) const {
     return instance.fixed_bytes + new_tokens_ * instance.token_bytes +
            (in_cluster ? instance.relay_bytes(division.block_rows) : 0);
@@ -207,7 +239,7 @@ class Sizing {
   }
 
   void divide_keys(const Problem& p) {
-    constexpr int kWantedBlocksPerSm = 6;
+    constexpr int kWantedBlocksPerSm = 4;
     const int tile = tile_keys(p.head_dim);
     // The most keys that a sequence's queries see, and the most tiles or spans that those touch.
     const int reach = std::max(std::min(p.max_keys, p.window_left + p.max_queries), 1);
@@ -255,17 +287,10 @@ class Decoder {
  public:
   static Refusal refusal(const ops::FlashAttnWithKvcache& args, bool rotates) {
     const Problem p = args.problem();
-    if (p.dtype == DType::kFloat32) return "is for float16 and bfloat16";
     if (p.batch > kMostBatch) return text("takes at most {} sequences", kMostBatch);
-    if (p.num_heads == 0 || p.max_queries == 0) return "needs a query";
-    if (p.max_queries > kMostNewTokens) return text("takes at most {} queries of a sequence", kMostNewTokens);
-    if (p.head_dim % kHeadDimMultiple != 0) return text("needs heads that are a multiple of {}", kHeadDimMultiple);
-    if (p.slopes != nullptr || args.num_splits != 0) return "takes no ALiBi or num_splits";
-    if (args.block_table && p.page_size % kPieceKeys != 0) return "needs pages that are a multiple of 16";
-    if (!has_wide_heads(args)) return "needs heads aligned to 16 bytes";
+    if (const Refusal refusal = refusal_for_decoding(args)) return refusal;
     const Sizing sizing(p, rotates);
-    const Refusal refusal = fits_grid(p);
-    return refusal ? refusal : refusal_for_shared_memory(sizing.instance.kernel, sizing.grid.shared_bytes);
+    return refusal_for_shared_memory(sizing.instance.kernel, sizing.grid.shared_bytes);
   }
 
   Decoder(const Problem& p, bool rotates)
@@ -283,7 +308,12 @@ class Decoder {
   }
 
   void run(const Problem& p, const Rotation& rotation, const Launch& launch) const {
-    const Params params{p, rotation, sizing_.division, launch.workspace, tickets_.data()};
+    const Params params{p,
+                        rotation,
+                        sizing_.division,
+                        rotation.starts_early ? sizing_.scouting_for(p) : Scouting{},
+                        launch.workspace,
+                        tickets_.data()};
     const auto kernel = sizing_.instance.kernel;
     prefer(kernel, Carveout::kAll);
     if (sizing_.division.cluster_blocks == 1) return launch_kernel(kernel, sizing_.grid, launch, params);

@@ -48,6 +48,7 @@ struct Layout {
 
     uint4 keys[kStages][kTileKeys * kChunks];
     uint4 values[kStages][kTileKeys * kChunks];
+    Scout scout;
     typename Tokens::Rotated queries[kRows];
     // What the warp of each piece tells the others: a row's greatest score, its rounded weights, and a lane's sum of
     // them.
@@ -77,7 +78,12 @@ class TileLoader {
     if (!has_keys() || rows <= 0 || tile_ >= work_.end_tile) return;
     const ops::Heads& cache = lane_index() < kPieceKeys ? p_.k : p_.v;
     const Cached* head = source_of(cache, min(lane_index() % kPieceKeys, rows - 1));
-    prefetch_to_l2(head, p_.head_dim * static_cast<int>(sizeof(Cached)));
+    // A bulk prefetch for each lane would take far longer, since the lanes would issue theirs one after another.
+    constexpr int kLineDim = kLineBytes / sizeof(Cached);
+#pragma unroll
+    for (int d = 0; d < L::kDim; d += kLineDim) {
+      if (d < p_.head_dim) prefetch_to_l2(head + d);
+    }
   }
 
   __device__ void start_keys(uint4* tile) const {

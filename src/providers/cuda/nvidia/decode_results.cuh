@@ -115,12 +115,9 @@ class Results {
     Pair gates[L::kColumns][2];
     for_each_pair([&](int column, int pair, int d) { gates[column][pair] = Pair::load(head + d); });
     for_each_pair([&](int column, int pair, int d) {
-      Pair& gate = gates[column][pair];
+      const Pair gate = sigmoid_of(gates[column][pair]);
 #pragma unroll
-      for (int j = 0; j < Pair::kSize; ++j) {
-        gate.set(j, 1 / (1 + expf(-gate[j])));  // To the bit as in prefill, where it is a kernel of its own.
-        results[column][pair].set(j, results[column][pair][j] * gate[j]);
-      }
+      for (int j = 0; j < Pair::kSize; ++j) results[column][pair].set(j, results[column][pair][j] * gate[j]);
       gate.store(head + d);
     });
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "providers/cuda/nvidia/attention_order.cuh"
+#include "providers/cuda/nvidia/decode_scout.cuh"
 #include "providers/cuda/nvidia/new_token.cuh"
 
 // How attention_decode_kernel divides a call among its blocks. None of it changes a result's bits.
@@ -27,6 +27,7 @@ struct Params {
   Problem problem;
   Rotation rotation;
   Division division;
+  Scouting scouting;
   std::byte* partials;
   unsigned* tickets;
 };
@@ -49,7 +50,7 @@ __device__ inline int warp_sum(int value) {
 __device__ inline Share find_share(const Problem& p, const Division& division, int span_keys) {
   auto wanted = static_cast<int>(blockIdx.z);
   if (static_cast<int>(gridDim.z) == p.batch) return {wanted, 0, 1, 0};
-  if (const int parts = division.most_spans; static_cast<int>(gridDim.z) == p.batch * parts) {
+  if (const int parts = division.most_spans; division.wanted_shares >= p.batch * parts) {
     return {wanted / parts, wanted % parts, parts, wanted / parts};
   }
   const int lane = lane_index();
@@ -127,8 +128,5 @@ class Work {
   int first_tile = 0;  ///< Of the share.
   int end_tile = 0;
 };
-
-/// The shuffle tells the compiler that it is the same in the whole warp.
-__device__ inline int warp_index() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0); }
 
 }  // namespace tenon::cuda::decode

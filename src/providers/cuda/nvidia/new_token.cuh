@@ -1,9 +1,8 @@
 #pragma once
 
 #include "ops/fused/rope_cache_attention.h"
-#include "providers/cuda/attention.cuh"
 #include "providers/cuda/head_pairs.cuh"
-#include "providers/cuda/nvidia/mma.cuh"
+#include "providers/cuda/nvidia/attention_order.cuh"
 
 // The prologue that rope_cache_attention fuses into decode attention: the norms and RoPE of the new tokens, and their
 // write to the KV cache.
@@ -13,6 +12,17 @@ namespace tenon::cuda {
 constexpr int kMostNewTokens = 16;
 /// A lane holds up to 8 pairs of a head.
 constexpr int kHeadDimMultiple = 16;
+
+inline Refusal refusal_for_decoding(const ops::FlashAttnWithKvcache& args) {
+  const Problem p = args.problem();
+  if (p.dtype == DType::kFloat32) return "is for float16 and bfloat16";
+  if (p.num_heads == 0 || p.max_queries == 0) return "needs a query";
+  if (p.max_queries > kMostNewTokens) return text("takes at most {} queries of a sequence", kMostNewTokens);
+  if (p.head_dim % kHeadDimMultiple != 0) return text("needs heads that are a multiple of {}", kHeadDimMultiple);
+  if (p.slopes != nullptr || args.num_splits != 0) return "takes no ALiBi or num_splits";
+  if (args.block_table && p.page_size % kPieceKeys != 0) return "needs pages that are a multiple of 16";
+  return has_wide_heads(args) ? fits_grid(p) : "needs heads aligned to 16 bytes";
+}
 
 inline Refusal refusal_for_rotation(const ops::RopeCacheAttention& args) {
   if (args.cos_sin_cache.dtype != DType::kFloat32) return "needs a float32 table";
@@ -45,6 +55,7 @@ struct Rotation {
         epsilon(static_cast<float>(args.epsilon)),
         adds_one(args.gemma_norm),
         value_norm(args.value_norm),
+        normalizes(query_norm != nullptr || key_norm != nullptr || value_norm),
         starts_early(are_immutable(args.query_norm_weight, args.key_norm_weight, args.positions, args.cos_sin_cache,
                                    args.slot_mapping, args.cache_seqlens, args.block_table)) {
     if (args.gate) gate = ops::Heads(args.gate);
@@ -70,6 +81,7 @@ struct Rotation {
   float epsilon = 0;
   bool adds_one = false;
   bool value_norm = false;
+  bool normalizes = false;
   bool starts_early = false;  ///< All but the new tokens may be read while earlier kernels run.
 };
 
@@ -99,6 +111,21 @@ class QueryRows {
   int heads_;
   int first_;
 };
+
+/// Keeps a value that was computed before the PDL wait in a register. ptxas would compute it again after the wait,
+/// where time counts. The whole warp must call it.
+template <class V>
+__device__ V pinned(V value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
+/// Qwen3.5's gate of the output. It has the bits that it gets in prefill, where it is a kernel of its own.
+template <class T>
+__device__ Pack<T, 2> sigmoid_of(Pack<T, 2> gates) {
+#pragma unroll
+  for (int j = 0; j < 2; ++j) gates.set(j, 1 / (1 + expf(-gates[j])));
+  return gates;
+}
 
 /// Cosines or sines, which are aligned only to 16 bytes.
 template <int kCount>
@@ -144,6 +171,29 @@ class NewTokens {
       return {*reinterpret_cast<const Half*>(head + at.x), *reinterpret_cast<const Half*>(head + at.y)};
     }
 
+    __device__ static Words ones() {
+      const uint32_t two = pack_pair<T>(1, 1);
+      Words words;
+#pragma unroll
+      for (int i = 0; i < Half::kSize; ++i) words.x.values[i] = words.y.values[i] = two;
+      return words;
+    }
+
+    __device__ void store(T* head, const PairPlaces& at) const {
+      *reinterpret_cast<Half*>(head + at.x) = x;
+      *reinterpret_cast<Half*>(head + at.y) = y;
+    }
+
+    __device__ void replace_if(bool condition, const Pairs& pairs) {
+      Words other;
+      memcpy(&other, &pairs, sizeof other);
+#pragma unroll
+      for (int i = 0; i < Half::kSize; ++i) {
+        x.values[i] = condition ? other.x.values[i] : x.values[i];
+        y.values[i] = condition ? other.y.values[i] : y.values[i];
+      }
+    }
+
     __device__ Pairs opened() const {
       Pairs pairs;
       memcpy(&pairs, this, sizeof pairs);
@@ -157,7 +207,13 @@ class NewTokens {
   /// All that a lane needs for a head but its elements, so that under PDL it can be loaded before the wait.
   struct Head {
     const T* source;  ///< Null for a lane that holds only zeros.
-    bool has_weights;
+    /// Where it goes as a query or a key, and as the cache holds it: bytes from the first query, or negative if not.
+    int rotated;
+    int cached;
+    bool is_in_use;  ///< By any lane of the warp.
+    bool is_value;
+    bool is_normed;
+    bool adds_one;
     bool turns;
     Words weights;
     HeadPairs<Angles<P::kSize>> angles;
@@ -172,7 +228,8 @@ class NewTokens {
 
   /// Finds the slots, and returns the first pass for `make`.
   __device__ Head prepare() const {
-    const Head head = head_at(first_head());
+    Head head = head_at(first_head());
+    head.rotated = pinned(head.rotated), head.cached = pinned(head.cached);
     if (const int token = kThreads - 1 - static_cast<int>(threadIdx.x); token < count()) {
       const int64_t slot = r_.slots[row_of(token)];
       const bool exists = slot >= 0 && slot < int64_t{p_.num_blocks} * p_.page_size;
@@ -182,28 +239,33 @@ class NewTokens {
     return head;
   }
 
-  /// Loads, normalises and rotates.
-  __device__ void make(Head head) const {
-    const int heads = queries_.count + 2 * count();
-    const int in_warp = lane_index() / kLanes;
-    const bool normalizes = r_.query_norm != nullptr || r_.key_norm != nullptr || r_.value_norm;
-    Words elements = elements_of(head);
-    for (int number = first_head(); number - in_warp < heads;) {
+  __device__ Words load(const Head& head) const {
+    return head.source != nullptr ? Words::load(head.source, at_) : Words{};
+  }
+
+  /// Normalises and rotates one pass. It selects where it could branch, since every decode waits for it.
+  __device__ void make(const Head& head, Words elements) const {
+    if (!head.is_in_use) return;
+    if (r_.normalizes) {
       Pairs pairs = elements.opened();
-      const int token = number - queries_.count;
-      const bool is_value = token >= count();
-      if (normalizes) {
-        const float scale = pairs.template inverse_rms<kLanes>(r_.inverse_head_dim, r_.epsilon);
-        if (head.has_weights) pairs.scale(scale, head.weights.opened(), r_.adds_one);
-        if (is_value && r_.value_norm) pairs.scale(scale);
-      }
-      if (head.turns) pairs.turn(head.angles);
-      if (!is_value) pairs.store(token < 0 ? rotated_[number] : tokens_[token].key, at_);
-      if (token >= 0 && number < heads) store_as_cached(pairs, is_value ? token - count() : token, is_value);
-      number += kHeadsInPass;
-      if (number - in_warp >= heads) break;
-      head = head_at(number);
-      elements = elements_of(head);
+      const float scale = pairs.template inverse_rms<kLanes>(r_.inverse_head_dim, r_.epsilon);
+      pairs.scale(scale, head.weights.opened(), head.adds_one);
+      elements.replace_if(head.is_normed, pairs);
+    }
+    Pairs turned = elements.opened();
+    turned.turn(head.angles);
+    elements.replace_if(head.turns, turned);
+    if (head.rotated >= 0) elements.store(reinterpret_cast<T*>(base() + head.rotated), at_);
+    if (head.cached >= 0) store_as_cached(elements, reinterpret_cast<Cached*>(base() + head.cached), head.is_value);
+  }
+
+  __device__ bool has_later_passes() const { return warp_has(first_head() + kHeadsInPass); }
+
+  __device__ void make_later_passes() const {
+#pragma unroll 1
+    for (int number = first_head() + kHeadsInPass; warp_has(number); number += kHeadsInPass) {
+      const Head head = head_at(number);
+      make(head, load(head));
     }
   }
 
@@ -212,7 +274,7 @@ class NewTokens {
 
   __device__ void write_queries() const {
     if (r_.positions == nullptr || !is_in_head()) return;
-    for (int row = kHeadsInPass - 1 - first_head(); row < queries_.count; row += kHeadsInPass) {
+    for (int row = (first_head() + kHeadsInPass * 3 / 4) % kHeadsInPass; row < queries_.count; row += kHeadsInPass) {
       Pairs::load(rotated_[row], at_).store(query_at(row), at_);
     }
   }
@@ -236,6 +298,11 @@ class NewTokens {
   __device__ static int first_head() { return static_cast<int>(threadIdx.x / kLanes); }
   __device__ static int first_pair() { return static_cast<int>(threadIdx.x % kLanes) * P::kSize; }
   __device__ bool is_in_head() const { return 2 * first_pair() < p_.head_dim; }
+  __device__ bool warp_has(int number) const { return number - lane_index() / kLanes < queries_.count + 2 * count(); }
+  __device__ std::byte* base() const { return reinterpret_cast<std::byte*>(rotated_); }
+  __device__ int offset_of(const void* shared) const {
+    return static_cast<int>(shared_address(shared) - shared_address(rotated_));
+  }
   __device__ int row_of(int token) const { return queries_.index * p_.max_queries + token; }
 
   __device__ T* query_at(int row) const {
@@ -246,39 +313,42 @@ class NewTokens {
   __device__ Head head_at(int number) const {
     Head head{};
     const int key = number - queries_.count;
+    head.is_in_use = warp_has(number);
+    head.is_value = key >= count();
+    const Token& token = tokens_[head.is_value ? key - count() : key];
+    head.rotated = head.is_value ? -1 : offset_of(key < 0 ? rotated_[number] : token.key);
+    head.cached = key >= 0 && key < 2 * count() ? offset_of(token.cached[head.is_value ? 1 : 0]) : -1;
     if (!is_in_head() || key >= 2 * count()) return head;
     if (key >= count()) {
       head.source = r_.value.at<T>(0, row_of(key - count()), queries_.kv_head);
+      head.is_normed = r_.value_norm;
+      head.weights = Words::ones();
       return head;
     }
     head.source = key < 0 ? query_at(number) : r_.key.at<T>(0, row_of(key), queries_.kv_head);
     if (r_.positions == nullptr) return head;
     const auto* weights = static_cast<const T*>(key < 0 ? r_.query_norm : r_.key_norm);
-    head.has_weights = weights != nullptr;
-    if (head.has_weights) head.weights = Words::load(weights, at_);
+    head.is_normed = weights != nullptr;
+    head.adds_one = r_.adds_one;
+    if (head.is_normed) head.weights = Words::load(weights, at_);
     const int64_t position = r_.positions[row_of(key < 0 ? queries_[number].token : key)];
     head.turns = at_.turns && position >= 0 && position < r_.num_positions;
     if (head.turns) head.angles = decltype(head.angles)::load(r_.table + position * r_.table_stride, at_);
     return head;
   }
 
-  __device__ Words elements_of(const Head& head) const {
-    return head.source != nullptr ? Words::load(head.source, at_) : Words{};
-  }
-
-  __device__ void store_as_cached(const Pairs& pairs, int token, bool is_value) const {
-    Cached* target = tokens_[token].cached[is_value ? 1 : 0];
+  __device__ void store_as_cached(const Words& elements, Cached* target, bool is_value) const {
     if constexpr (std::is_same_v<Cached, T>) {
-      pairs.store(target, at_);
+      elements.store(target, at_);
     } else {
       const float descale = (is_value ? p_.v_descale : p_.k_descale).at(queries_.index, queries_.kv_head);
-      pairs.quantized(descale).store(target, at_);
+      elements.opened().quantized(descale).store(target, at_);
     }
   }
 
   const Problem& p_;
   const Rotation& r_;
-  const QueryRows& queries_;
+  QueryRows queries_;
   Rotated* rotated_;
   Token* tokens_;
   /// The lanes past the head hold the padding, as if it were the part that does not turn of a head of kDim.
