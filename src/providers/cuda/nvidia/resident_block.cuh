@@ -98,9 +98,10 @@ class Block {
     layout.tokens_at = take(new_tokens * sizeof(typename Tokens::Token));
     layout.values_at = take(layout.columns * layout.most_pieces * sizeof(ValuePiece));
     layout.weights_at = take(layout.row_groups * layout.most_pieces * layout.piece_stride() * sizeof(LaneWeights));
+    // P V loads a run of pieces past its operands' ends, so what follows them must not be written after the wait.
+    layout.keys_at = take(own_pieces * kPieceKeys * sizeof(Head));
     layout.maxima_at = take(layout.rows * (layout.most_pieces + kRunPieces) * sizeof(float));
     layout.scores_at = take(own_pieces * layout.row_groups * kWarpSize * sizeof(float4));
-    layout.keys_at = take(own_pieces * kPieceKeys * sizeof(Head));  // Last, since P V loads past its operands' ends.
     return bytes;
   }
 
