@@ -13,7 +13,8 @@ set(ggml CPU ggml.cpp fused_experts.cpp GPU ggml.cu fused_experts.cu
   EXTRA experts_sort.cu nvidia/ggml_packing.cu nvidia/ggml_mma.cu nvidia/ggml_few_rows.cu nvidia/ggml_tiled.cu)
 set(linear_extras nvidia/coded_panels.cu
   nvidia/linear_mma.cu nvidia/linear_mma_tiled.cu nvidia/linear_wgmma.cu nvidia/linear_wgmma_streaming.cu)
-set(quantized_extras experts_sort.cu nvidia/quantized_float8_tiles.cu nvidia/quantized_gemv.cu
+set(quantized_extras experts_sort.cu nvidia/quantized_float8_gemv.cu nvidia/quantized_float8_tiles.cu
+  nvidia/quantized_int4_gemv.cu
   nvidia/quantized_mma.cu nvidia/quantized_staging.cu nvidia/quantized_wgmma.cu)
 set(quantized_linear CPU quantized_linear.cpp GPU quantized_linear.cu fused_experts.cu EXTRA ${quantized_extras})
 

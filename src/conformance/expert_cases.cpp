@@ -118,15 +118,29 @@ void add_experts(std::vector<Case>& cases) {
                    kExpertsAllowance});
 }
 
+/// Beside the greatest, the logits differ but their float32 probabilities do not. The first token's vanish, and the
+/// last one's round to the same.
+void tie_probabilities(const Tensor& logits) {
+  const int64_t experts = logits.shape[1];
+  if (logits.shape[0] > 1) set(logits.row(0), experts - 1, 500);
+  for (int64_t i = 0; i < experts; ++i)
+    set(logits.row(logits.shape[0] - 1), i, i == 0 ? 1 : static_cast<double>(i) * 0x1p-50);
+}
+
 void add_routed_experts(std::vector<Case>& cases) {
-  for (const ExpertsSetup& s :
-       {ExpertsSetup{1, 136, 40, 128, 8}, {2, 40, 16, 7, 3}, {1, 8, 8, 300, 6}, {7, 16, 8, 9, 1}}) {
-    for (const std::string_view variant : {"plain", "renormalised", "scaled"}) {
+  for (const ExpertsSetup& s : {ExpertsSetup{1, 136, 40, 128, 8},
+                                {2, 40, 16, 7, 3},
+                                {1, 8, 8, 300, 6},
+                                {7, 16, 8, 9, 1},
+                                {31, 16, 8, 13, 4},
+                                {6, 8, 8, 200, 8}}) {
+    for (const std::string_view variant : {"plain", "renormalised", "scaled", "tied"}) {
       const auto make = [=](Operands& o) {
         ops::Routed<ops::FusedExperts> op{experts(o, s, kInt32, s.experts),
                                           {gating(o, s.tokens, s.experts), variant != "plain"}};
         op.topk_weights = o.dense_blank(kFloat32, op.topk_ids.shape);
         op.topk_ids = o.dense_blank(kInt32, op.topk_ids.shape);
+        if (variant == "tied") tie_probabilities(op.gating_output);
         if (variant == "scaled") op.expert_scales = o.filled(o.dense_blank(kFloat32, {s.experts}));
         return op;
       };

@@ -135,6 +135,7 @@ void add_weight_only(std::vector<Case>& cases) {
     add_weight_only(cases, {kFloat8E4M3}, {rows, 20, 144});
     add_weight_only(cases, {kInt32}, {rows, 8, 3104});
   }
+  add_weight_only(cases, {kInt32, 256, 1, true, false, kFloat32}, {141, 264, 512});
   // One row, with one span of K and with three.
   add_weight_only(cases, {kInt32}, {1, 24, 640});
   add_weight_only(cases, {.type = kInt32, .group_size = 128, .has_zeros = true}, {1, 40, 12928});
@@ -214,6 +215,7 @@ void add_projections(std::vector<Case>& cases) {
     add_projection(cases, {.type = kInt32, .group_size = 128, .has_zeros = true}, {rows, 68, 256}, "norm, silu, bias");
     add_projection(cases, {kFloat8E4M3, 128, 64}, {rows, 64, 256}, "float8 by group, silu");
   }
+  add_projection(cases, {kInt32, 128}, {259, 136, 256}, "norm, gelu, bias");
   add_projection(cases, {kInt32, 128}, {1, 24, 2176}, "gemma norm, gelu, bias");
   add_projection(cases, {kInt32, 128}, {1, 2200, 128}, "norm");
   add_projection(cases, {kFloat8E4M3, 128, 64}, {1, 64, 3200}, "norm, float8 by group");
@@ -290,16 +292,20 @@ void add_mixtures(std::vector<Case>& cases) {
   add({kFloat8E4M3}, {70, 16, 16, 2, 2}, "float8, fixed", kOneFloat8Step);
   add({kFloat8E4M3}, {1, 128, 256, 3, 5}, "float8 by token", kOneFloat8Step);
 
-  for (const Dims& size : {Dims{1, 128, 128, 9, 8}, {2, 128, 128, 24, 3}}) {
+  const auto add_routed = [&](const Format& format, const Dims& size) {
+    const bool is_float8 = format.type == kFloat8E4M3;
     const auto make = [=](Operands& o) {
       const Tensor logits = o.filled(o.dense_blank(o.dtype(), {size[0], size[3]}), 2);
-      ops::Routed<ops::QuantizedExperts> op{experts(o, {kInt32, 128}, size), {logits, /*renormalize=*/true}};
+      ops::Routed<ops::QuantizedExperts> op{experts(o, format, size), {logits, /*renormalize=*/true}};
+      op.use_fp8_w8a8 = is_float8;
       op.topk_weights = o.dense_blank(kFloat32, op.topk_ids.shape);
       op.topk_ids = o.dense_blank(kInt32, op.topk_ids.shape);
       return op;
     };
-    cases.push_back({text("sizes {}, 4 bits", size), make, kMixtureAllowance});
-  }
+    cases.push_back({text("sizes {}, {}", size, format.name()), make, is_float8 ? kOneFloat8Step : kMixtureAllowance});
+  };
+  for (const Dims& size : {Dims{1, 128, 128, 9, 8}, {2, 128, 128, 24, 3}}) add_routed({kInt32, 128}, size);
+  add_routed({kFloat8E4M3, 128, 128}, {2, 128, 384, 24, 3});
 }
 
 }  // namespace

@@ -23,8 +23,9 @@ void add_linear_mma_tiled(Registry& registry);
 void add_linear_pick(Registry& registry);
 void add_linear_wgmma(Registry& registry);
 void add_linear_wgmma_streaming(Registry& registry);
+void add_quantized_float8_gemv(Registry& registry);
 void add_quantized_float8_tiles(Registry& registry);
-void add_quantized_gemv(Registry& registry);
+void add_quantized_int4_gemv(Registry& registry);
 void add_quantized_mma(Registry& registry);
 void add_quantized_wgmma(Registry& registry);
 
@@ -38,7 +39,7 @@ void tenon_register(tenon::Registry& registry) {
   if (!tensor_cores) {
     add_blas_classic(registry);
   } else if constexpr (kIsNvidia) {
-    add_quantized_gemv(registry);
+    add_quantized_int4_gemv(registry);
     if (traits().has_wgmma) {
       add_attention_resident(registry);
       add_attention_wgmma(registry);
@@ -46,6 +47,7 @@ void tenon_register(tenon::Registry& registry) {
       add_fused_experts_wgmma(registry);
       add_linear_wgmma(registry);
       add_linear_wgmma_streaming(registry);
+      add_quantized_float8_gemv(registry);
       add_quantized_float8_tiles(registry);
       add_quantized_wgmma(registry);
     }

@@ -75,12 +75,14 @@ __global__ void __maxnreg__(72) experts_gemv_kernel(const __grid_constant__ Para
   const auto token = static_cast<int>(blockIdx.y);
   const Share share = p.division.share(p.weights);
   // The first kernel waits before it lets the second start, so there only the activations need a wait.
-  if (is_first) await_earlier_kernels_alone();
-  const Choice* choices = p.choices.share(token, /*records=*/is_first && blockIdx.x == 0);
+  if (is_first) only_await_earlier_kernels();
+  const int* experts = p.choices.share_experts(token);
   is_first ? copy_input(p) : __syncthreads();
-  const Choice choice = share.exists ? choices[share.matrix + share.part] : Choice{-1, 0};
-  const int bytes = choice.expert >= 0 ? p.weights.row_bytes : 0;
-  strips::Stream stream(p.weights, p.division, choice.expert, share.strip, 0, bytes);
+  const int expert = share.exists ? experts[share.matrix + share.part] : -1;
+  strips::Stream stream(p.weights, p.division, expert, share.strip, 0, expert >= 0 ? p.weights.row_bytes : 0);
+  const float* weights = nullptr;
+  if (p.is_scaled || !is_first) weights = p.choices.share_weights(token, /*records=*/!is_first && blockIdx.x == 0);
+  if (is_first && p.is_scaled) __syncthreads();
   if (!is_first) {
     await_earlier_kernels();
     copy_input(p);
@@ -90,11 +92,13 @@ __global__ void __maxnreg__(72) experts_gemv_kernel(const __grid_constant__ Para
   float sums[4] = {};
 #pragma unroll 1
   for (int round = 0; round < stream.rounds(); ++round) {
+    // The second kernel's first loads then arrive as this one's end.
+    if (round == stream.rounds() / 4) start_next_kernel();
     stream.await_round();
     multiply_round(sums, stream, input + round * kRoundDepth);
     stream.release(round);
   }
-  const float scale = p.is_scaled && choice.expert >= 0 ? choice.weight : 1;
+  const float scale = p.is_scaled && expert >= 0 ? weights[share.matrix + share.part] : 1;
   const float result = add_parts(round_to<T>(scale * by_lane(sums[0], sums[2])), share, p.division.parts);
   write(p.out + token * p.out_stride + share.matrix * p.weights.columns, result, p.weights, share, p.activation);
 }
@@ -119,6 +123,11 @@ class GemvExperts : public Kernel<Op> {
 
   explicit GemvExperts(const Op& args)
       : plans_{{kernel_for(args), work_of(args, 0)}, {kernel_for(args), work_of(args, 1)}} {
+    // If it takes no more waves, each kernel shares its SM with the next, so that memory stays busy between them.
+    const Plan first(kernel_for(args), work_of(args, 0, 128 << 10));
+    const Plan second(kernel_for(args), work_of(args, 1, 80 << 10));
+    if (traits().has_dependent_launch && first.fits_one_wave && second.fits_one_wave)
+      plans_[0] = first, plans_[1] = second;
     this->workspace_bytes = args.topk_ids.numel() * args.w2.shape[2] * size_of(args.out.dtype);
   }
 
@@ -147,7 +156,7 @@ class GemvExperts : public Kernel<Op> {
                                              : experts_gemv_kernel<GPU_BFLOAT16>;
   }
 
-  static Work work_of(const Op& args, int product) {
+  static Work work_of(const Op& args, int product, int most_bytes = kUsualBytes) {
     const Weights weights(product == 0 ? args.w1 : args.w2, /*is_gated=*/product == 0);
     const auto count = static_cast<int>(args.topk_ids.shape[1]);
     const int parts = product == 0 ? 1 : count;
@@ -157,7 +166,7 @@ class GemvExperts : public Kernel<Op> {
             weights.row_bytes,
             parts * round_up(weights.row_bytes, kRoundBytes),
             /*spare_sms=*/0,
-            kUsualBytes};
+            most_bytes};
   }
 
   static Grid grid_of(const Plan& plan) {

@@ -318,12 +318,7 @@ class Float8Tiles {
     if (!call.has_float8_input()) return "is for float8 times float8";
     if (Refusal refused = refusal_for_wgmma(call)) return refused;
     if (!have_wide_rows(call.out)) return "needs output rows aligned to 16 bytes";
-    const int tokens = call.usual_tile_tokens();
-    if (tokens <= kWideTokens) return text("is for more than {} tokens", kWideTokens);
-    const Spans spans = spans_for(call);
-    const bool is_persistent =
-        spans.count == 1 || prefers_persistence(ceil_div(tokens, kWideTokens) * weight_tiles_for(call), spans);
-    return is_persistent ? Refusal() : "would leave more of the GPU idle than split-K does";
+    return refusal_for_persistence(call);
   }
 
   static int tile_tokens(int /*tokens*/) { return kWideTokens; }

@@ -59,6 +59,12 @@ struct GroupGrid {
   int group_stride = 0;
 };
 
+/// A scale of any dtype, as two loads of 16 bits. A choice between loads would make the warp wait for them.
+struct StoredScale {
+  uint32_t low;
+  uint32_t high;
+};
+
 /// One block's work: a tile of the output, and some of its steps.
 struct Task {
   Tile tile;
@@ -143,6 +149,14 @@ struct Product {
     return min(column, columns - 1) + (gated && row >= kHalfRows ? columns : 0);
   }
 
+  __device__ int group_at(int k) const { return min(static_cast<int>(__umulhi(k, group_reciprocal)), groups - 1); }
+
+  /// Only starts the loads. `block_row` is a row of the scales.
+  __device__ StoredScale stored_scale(int expert, int block_row, int group) const {
+    const auto* halves = reinterpret_cast<const uint16_t*>(scales.at(scales.offset(expert, block_row), group));
+    return {halves[0], halves[scale_dtype == DType::kFloat32 ? 1 : 0]};
+  }
+
   /// From a scale's first 16 bits and, if it is a float32, its other 16.
   __device__ float decoded_scale(uint32_t low, uint32_t high) const {
     if (scale_dtype == DType::kFloat16) return __half2float(__ushort_as_half(static_cast<uint16_t>(low)));
@@ -151,8 +165,8 @@ struct Product {
 
   /// For the epilogue, if it `scales_totals`. `row` is of the matrix.
   __device__ float scale_of_row(int expert, int row) const {
-    const auto* halves = reinterpret_cast<const uint16_t*>(scales.at(scales.offset(expert, row / block_rows), 0));
-    return decoded_scale(halves[0], halves[scale_dtype == DType::kFloat32 ? 1 : 0]);
+    const StoredScale stored = stored_scale(expert, row / block_rows, 0);
+    return decoded_scale(stored.low, stored.high);
   }
 
   template <class T>
@@ -206,10 +220,14 @@ inline Refusal refusal_for_tiles(const ProductCall& call) {
 }
 
 /// Arithmetic on two T in a word. A nibble in the low bits of kMagic's mantissa adds its value to kMagic.
+///
+/// 4-bit weights take fewer instructions another way. Either nibble of a word's low byte is a multiple of T's least
+/// subnormal number. No T is large enough to make that 1, so those weights are widened to multiples of kNibbleUnit.
 template <class T>
 struct Pairs {
   static constexpr bool kIsHalf = std::is_same_v<T, __half>;
   static constexpr float kMagic = kIsHalf ? 1024 : 128;
+  static constexpr float kNibbleUnit = kIsHalf ? 0x1p-9F : 0x1p-6F;
   using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
 
   __device__ static Pair of(uint32_t word) { return reinterpret_cast<const Pair&>(word); }
@@ -223,11 +241,26 @@ struct Pairs {
     return of(result);
   }
 
+  /// What `widened` needs of a stored zero point.
+  template <Format kFormat>
+  __device__ static float offset(int zero) {
+    return kFormat == Format::kInt4 ? static_cast<float>(-8 - zero) * kNibbleUnit : kMagic + static_cast<float>(zero);
+  }
+
+  /// The scale of what `widened` gives.
+  template <Format kFormat>
+  __device__ static float of_widened(float scale) {
+    return kFormat == Format::kInt4 ? scale * (1 / kNibbleUnit) : scale;
+  }
+
   /// Weights `j` and `j` + 4 of a word of nibbles, or `j` and `j` + 2 of a word of bytes. `zero` is from RowScales.
   template <Format kFormat>
   __device__ static uint32_t widened(uint32_t weights, int j, const Pair& zero) {
     if constexpr (kFormat == Format::kInt4) {
-      return word(__hsub2(with_nibbles(weights >> 4 * j), zero));
+      const uint32_t nibbles = weights >> j / 2 * 8 & (j % 2 == 0 ? 0x000F000F : 0x00F000F0);
+      constexpr uint32_t kPower = kIsHalf ? 0x78007800 : 0x7F007F00;  // T's greatest power of two.
+      constexpr uint32_t kFourBinades = kIsHalf ? 0x10001000 : 0x02000200;
+      return fma_pairs<T>(nibbles, j % 2 == 0 ? kPower : kPower - kFourBinades, word(zero));
     } else if constexpr (kFormat == Format::kUInt8) {
       const Pair high = __hsub2(with_nibbles(weights >> (8 * j + 4)), both(kMagic + 8));
       return fma_pairs<T>(word(high), word(both(16)), word(__hsub2(with_nibbles(weights >> 8 * j), zero)));
@@ -240,7 +273,7 @@ struct Pairs {
 /// For a thread's two rows, in one group.
 struct RowScales {
   float scales[2];
-  uint32_t zeros;  ///< A T for each row: what to subtract from a widened integer.
+  uint32_t zeros;  ///< A T for each row: the offset of its zero point.
 };
 
 /// The scales and zero points of a thread's two rows, for one step after another, or for each 32 of K if the groups
@@ -268,9 +301,7 @@ class GroupScales {
 
   /// Moves to the next four intervals, and must be called before the first.
   __device__ void start_round() {
-    const auto offset = [&](int i) {
-      return Pairs<T>::kMagic + static_cast<float>(fetched_zeros_[i] + (kFormat == Format::kInt4 ? 8 : 0));
-    };
+    const auto offset = [&](int i) { return Pairs<T>::template offset<kFormat>(fetched_zeros_[i]); };
     held_ = {{decoded(fetched_scales_[0]), decoded(fetched_scales_[1])}, pack_pair<T>(offset(0), offset(1))};
     fetch();
   }
@@ -293,14 +324,15 @@ class GroupScales {
   __device__ bool has_zeros() const { return kFormat != Format::kFloat8 && p_.zeros.data != nullptr; }
 
   __device__ float decoded(const uint32_t (&halves)[2]) const {
-    return kFormat == Format::kFloat8 && p_.scales_totals ? 1 : p_.decoded_scale(halves[0], halves[1]);
+    if (kFormat == Format::kFloat8 && p_.scales_totals) return 1;
+    return Pairs<T>::template of_widened<kFormat>(p_.decoded_scale(halves[0], halves[1]));
   }
 
   // Nothing may touch a register before the next round, or the warp would wait for its load. So a float32 comes in
   // halves, rather than by another instruction into the same register.
   __device__ void fetch() {
 #if __CUDA_ARCH__ >= 800
-    const int group = min(static_cast<int>(__umulhi(k_, p_.group_reciprocal)), p_.groups - 1);
+    const int group = p_.group_at(k_);
     const int to_high_half = p_.scale_dtype == DType::kFloat32 ? 2 : 0;
     k_ += kRound * interval_;
 #pragma unroll
@@ -334,14 +366,16 @@ template <class T, Format kFormat>
 class NarrowFragments {
  public:
   __device__ NarrowFragments(const std::byte* tile, int warp)
-      : NarrowFragments([=](int row, int chunk) { return tile + weight_chunk<kFormat>(16 * warp + row, chunk); }) {}
+      : NarrowFragments(8 * row_bytes(kFormat),
+                        [=](int row, int chunk) { return tile + weight_chunk<kFormat>(16 * warp + row, chunk); }) {}
 
-  /// `chunk_at(row, chunk)` is the address of 16 bytes in shared memory.
+  /// `chunk_at(row, chunk)` is the address of 16 bytes in shared memory, in the first 8 rows. The other 8 are
+  /// `half_bytes` further on.
   template <class ChunkAt>
-  __device__ explicit NarrowFragments(const ChunkAt& chunk_at) {
+  __device__ NarrowFragments(int half_bytes, const ChunkAt& chunk_at) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i)
-      load_matrices<false>(words_[i], chunk_at(lane_index() % 16, 2 * i + lane_index() / 16));
+      load_matrices<false>(words_[i], chunk_at(lane_index() % 8, i / 2 * 4 + lane_index() / 8) + i % 2 * half_bytes);
   }
 
   /// The MMA operand for the 16 elements of K from 16 * `index`.
@@ -351,7 +385,7 @@ class NarrowFragments {
     const int chunk = index / kInWord;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t word = words_[chunk / 2][chunk % 2 * 2 + i % 2];
+      const uint32_t word = words_[chunk / 4 * 2 + i % 2][chunk % 4];
       const auto zero = i % 2 == 0 ? zeros.x : zeros.y;
       fragment[i] = Pairs<T>::template widened<kFormat>(word, index % kInWord * 2 + i / 2, {zero, zero});
     }

@@ -223,27 +223,12 @@ class WgmmaMultiplier {
 
   void run(const ProductCall& call, const TokenTiles& tiles, std::byte* workspace, const Launch& launch) const {
     stage_input(call, tiles, layout_, workspace, launch);
-    Params params{weight_map(call), Product(call, tiles, workspace, /*splits=*/!s_.is_persistent), s_};
+    Params params{map_of_tiles(call), Product(call, tiles, workspace, /*splits=*/!s_.is_persistent), s_};
     params.product.scales_totals = format_ == Format::kFloat8 && call.matrix.groups() == 1;
     launch_clusters(kernel_, grid_, params.product.blocks_per_tile(), launch, params);
   }
 
  private:
-  /// Its axes are bytes, rows, the gate and up parts, and experts.
-  TensorMap weight_map(const ProductCall& call) const {
-    const Tensor& weights = call.matrix.values;
-    const int64_t size = size_of(weights.dtype);
-    const int64_t row_stride = weights.strides[-2] * size;
-    const int parts = call.gating ? 2 : 1;
-    const int64_t rows = weights.shape[-2] / parts;
-    return swizzled_map(weights.data(), DType::kUInt8,
-                        {{weights.shape[-1] * size, 1, row_bytes(format_)},
-                         {rows, row_stride, kTileRows / parts},
-                         {parts, rows * row_stride, parts},
-                         {weights.rank() == 3 ? weights.shape[0] : 1, weights.strides[0] * size, 1}},
-                        Fetch::kTwoLines);
-  }
-
   Format format_;
   StagedLayout layout_;
   int64_t staged_bytes_;

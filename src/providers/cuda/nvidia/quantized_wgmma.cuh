@@ -41,12 +41,47 @@ inline bool prefers_persistence(int num_tiles, const Spans& spans) {
   return persistent_steps < ceil_div(num_tiles * spans.count, multiprocessors) * (spans.steps + kLostSteps);
 }
 
+/// For the kernels that are only persistent.
+inline Refusal refusal_for_persistence(const ProductCall& call) {
+  const int tokens = call.usual_tile_tokens();
+  if (tokens <= kWideTokens) return text("is for more than {} tokens", kWideTokens);
+  const Spans spans = spans_for(call);
+  const bool is_persistent =
+      spans.count == 1 || prefers_persistence(ceil_div(tokens, kWideTokens) * weight_tiles_for(call), spans);
+  return is_persistent ? Refusal() : "would leave more of the GPU idle than split-K does";
+}
+
+/// A box is one step of a tile of weights. The axes are bytes, rows, the gate and up parts, and experts.
+inline TensorMap map_of_tiles(const ProductCall& call) {
+  const Tensor& weights = call.matrix.values;
+  const int64_t size = size_of(weights.dtype);
+  const int64_t row_stride = weights.strides[-2] * size;
+  const int parts = call.gating ? 2 : 1;
+  const int64_t rows = weights.shape[-2] / parts;
+  return swizzled_map(weights.data(), DType::kUInt8,
+                      {{weights.shape[-1] * size, 1, row_bytes(format_of(call.matrix))},
+                       {rows, row_stride, kTileRows / parts},
+                       {parts, rows * row_stride, parts},
+                       {weights.rank() == 3 ? weights.shape[0] : 1, weights.strides[0] * size, 1}},
+                      Fetch::kTwoLines);
+}
+
 /// Starts a bulk TMA copy of contiguous bytes, which count toward `barrier`'s.
 __device__ inline void load_bytes(void* shared, const void* source, int bytes, Barrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(shared)),
                "l"(source), "r"(bytes), "r"(barrier.address())
                : "memory");
+}
+
+/// A multicast load_bytes: it writes the same address, and signals the same barrier, in each block of the cluster.
+template <int kBlocks>
+__device__ void load_bytes_for_cluster(void* shared, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(shared_address(shared)),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "h"(static_cast<uint16_t>((1 << kBlocks) - 1))
+      : "memory");
 }
 
 /// The start of shared memory, which the stages follow.

@@ -59,11 +59,15 @@ struct Share {
 struct Division {
   __device__ int block_strips() const { return per_block + (static_cast<int>(blockIdx.x) < remainder ? 1 : 0); }
 
-  __device__ Share share(const Weights& weights) const {
+  __device__ int first_strip() const {
     const auto block = static_cast<int>(blockIdx.x);
+    return block * per_block + min(block, remainder);
+  }
+
+  __device__ Share share(const Weights& weights) const {
     const int warp = warp_index();
     const bool exists = warp < block_strips() * parts;
-    const int strip = block * per_block + min(block, remainder) + (exists ? warp / parts : 0);
+    const int strip = first_strip() + (exists ? warp / parts : 0);
     return {exists, strip / weights.strips, strip % weights.strips, warp % parts};
   }
 
@@ -74,9 +78,9 @@ struct Division {
 
   int per_block;
   int remainder;  ///< The blocks that have one more.
-  int parts;
-  int slots;
-  int input_bytes;
+  int parts = 1;
+  int slots = 0;
+  int input_bytes = 0;
 };
 
 struct Work {
@@ -118,6 +122,26 @@ struct Plan {
   bool fits_one_wave;  ///< Within the work's `most_bytes`, and the card's.
 };
 
+constexpr int kRoundChunks = kRoundBytes / kWideBytes;
+
+/// What a lane copies of each pair of rows.
+__device__ inline int own_row() { return lane_index() / kRoundChunks; }
+__device__ inline int own_chunk() { return lane_index() % kRoundChunks; }
+
+__device__ inline int place_in_slot(int row, int chunk) { return row * kRoundBytes + (chunk ^ row % 8) * kWideBytes; }
+
+/// Starts a warp's copies of one round. `halves` are the lane's first chunk in each half of the strip.
+__device__ inline void copy_round(std::byte* slot, const std::byte* const (&halves)[2], int64_t pair_stride,
+                                  bool exists) {
+  // The swizzle comes last, so that the address has no uniform term, which ptxas would miscompile.
+  const uint32_t first = shared_address(slot) + lane_index() * kWideBytes;
+#pragma unroll
+  for (int pair = 0; pair < kStripRows / 2; ++pair) {
+    const uint32_t target = (first ^ (pair % 4 * 2 + own_row()) * kWideBytes) + pair * 2 * kRoundBytes;
+    copy_streaming(__cvta_shared_to_generic(target), halves[pair / 4] + pair % 4 * pair_stride, exists);
+  }
+}
+
 /// A warp's ring. Each round brings kRoundBytes of each row of a strip, with zeros past the end.
 class Stream {
  public:
@@ -144,7 +168,9 @@ class Stream {
   }
 
   /// A 16-byte chunk of the present round.
-  __device__ const std::byte* chunk(int row, int index) const { return ring_ + slot_ * kSlotBytes + place(row, index); }
+  __device__ const std::byte* chunk(int row, int index) const {
+    return ring_ + slot_ * kSlotBytes + place_in_slot(row, index);
+  }
 
   __device__ void release(int round) {
     __syncwarp();
@@ -153,12 +179,6 @@ class Stream {
   }
 
  private:
-  static constexpr int kChunks = kRoundBytes / kWideBytes;
-
-  __device__ static int own_row() { return lane_index() / kChunks; }
-  __device__ static int own_chunk() { return lane_index() % kChunks; }
-  __device__ static int place(int row, int index) { return row * kRoundBytes + (index ^ row % 8) * kWideBytes; }
-
   /// The instruction takes only a constant.
   template <int kMost>
   __device__ static void await_all_but(int pending) {
@@ -172,11 +192,7 @@ class Stream {
     if (round < rounds_) {
       const bool exists = round * kRoundBytes < bytes_left_;
       const int offset = exists ? round * kRoundBytes : -own_chunk() * kWideBytes;
-#pragma unroll
-      for (int pair = 0; pair < kStripRows / 2; ++pair) {
-        copy_streaming(ring_ + slot * kSlotBytes + place(2 * pair + own_row(), own_chunk()),
-                       halves_[pair / 4] + pair % 4 * pair_stride_ + offset, exists);
-      }
+      copy_round(ring_ + slot * kSlotBytes, {halves_[0] + offset, halves_[1] + offset}, pair_stride_, exists);
     }
     commit_copies();
   }
