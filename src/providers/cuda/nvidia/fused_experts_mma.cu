@@ -1,4 +1,4 @@
-#include "providers/cuda/experts.cuh"
+#include "providers/cuda/nvidia/experts_choose.cuh"
 #include "providers/cuda/nvidia/hopper.cuh"
 
 // Grouped GEMM for fused_experts on mma.sync. A block takes one tile of an expert's tokens and a range of its output
@@ -66,7 +66,11 @@ class StageLoader {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const bool exists = k < depth_ && (pass >= kInputPasses || row(pass) < rows_);
-      std::byte* place = panels[chunk / kPanelChunks] + swizzled(row(pass), chunk % kPanelChunks);
+      // The swizzle comes last, as in strips::copy_round.
+      const uint32_t unswizzled =
+          shared_address(panels[chunk / kPanelChunks]) + row(0) * kSwizzleBytes + chunk % kPanelChunks * kWideBytes;
+      void* place =
+          __cvta_shared_to_generic((unswizzled ^ row(pass) % 8 * kWideBytes) + pass * kRowsInPass * kSwizzleBytes);
       const T* source = sources_[pass] + (exists ? k : 0);
       const bool is_read_once = std::is_same_v<Tiles, Streaming> && pass >= kInputPasses;
       is_read_once ? copy_streaming(place, source, exists) : copy_async(place, source, exists);
@@ -145,19 +149,47 @@ class WarpSums {
   float sums_[Tiles::kRowTiles][Tiles::kWeightTiles][4] = {};
 };
 
+/// Memory idles while the tokens are routed, and a batch chooses most of the experts. So before they know the choices,
+/// the first blocks bring the first experts' weights into L2.
+struct Guess {
+  static constexpr int kBlockBytes = 128 << 10;
+
+  /// Of the gates and ups. More than a quarter of the cache gains nothing.
+  explicit Guess(const ops::FusedExperts& args) : weights(args.w1.data()) {
+    const int64_t bytes = std::min<int64_t>(args.w1.bytes(), traits().l2_bytes / 4);
+    const bool may_pay =
+        traits().has_dependent_launch && args.w1.is_contiguous() && 2 * args.topk_ids.numel() >= args.w1.shape[0];
+    blocks = may_pay ? static_cast<unsigned>(bytes / kBlockBytes) : 0;
+  }
+
+  __device__ void prefetch() const {
+    constexpr int kWarpBytes = kBlockBytes / kWarps;
+    const unsigned block = blockIdx.y * gridDim.x + blockIdx.x;
+    if (block >= blocks || lane_index() != 0) return;
+    const std::byte* own = weights + (block * kWarps + threadIdx.x / kWarpSize) * size_t{kWarpBytes};
+    prefetch_to_l2(own, kWarpBytes);
+  }
+
+  const std::byte* weights;
+  unsigned blocks;
+};
+
 template <class T, class Tiles, int kParts>
 __global__ void __launch_bounds__(kThreads, 2)
-    experts_mma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p, Activation activation) {
+    experts_mma_kernel(const __grid_constant__ ExpertProduct<T, kParts> p, Activation activation, Guess guess) {
   const auto slot_of = [](int stage) {
     return &shared_storage<typename Tiles::Panel>() + stage % kStages * Tiles::kPanels;
   };
-  await_earlier_kernels();
+  if (kParts == 2) guess.prefetch();
+  // The first kernel waits before it lets the second start, so there only the activations need a wait.
+  if (kParts == 2) await_earlier_kernels_alone();
   // A tile's blocks are neighbours, and so are an expert's tiles, so the L2 cache holds what they share.
   const Tile tile = p.tiles[blockIdx.y];
-  if (tile.rows == 0) return;
+  if (tile.rows == 0) return await_earlier_kernels();
   const int first_column = static_cast<int>(blockIdx.x) * Tiles::kWeightRows / kParts;
 
   const StageLoader<T, Tiles> loader(p, tile, first_column);
+  if (kParts == 1) await_earlier_kernels();
   for (int stage = 0; stage < kStages - 1; ++stage) loader.load(stage, slot_of(stage));
   WarpSums<T, Tiles> sums;
   for (int stage = 0; stage * Tiles::kStageDepth < p.depth; ++stage) {
@@ -169,6 +201,23 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   await_copies();
   sums.store(p, tile, first_column, activation);
+}
+
+template <class T, class Tiles>
+void reserve_for_products() {
+  reserve_shared_memory(experts_mma_kernel<T, Tiles, 1>, Tiles::kSharedBytes);
+  reserve_shared_memory(experts_mma_kernel<T, Tiles, 2>, Tiles::kSharedBytes);
+}
+
+template <class Tiles, class T, int kParts>
+void multiply(const ExpertProduct<T, kParts>& product, const ops::FusedExperts& args, const Launch& launch) {
+  const dim3 blocks(ceil_div(product.columns * kParts, Tiles::kWeightRows), product.num_tiles);
+  launch_kernel(experts_mma_kernel<T, Tiles, kParts>, {blocks, kThreads, Tiles::kSharedBytes}, launch, product,
+                activation_named(args.activation), Guess(args));
+}
+
+bool has_few_rows(const ops::FusedExperts& args) {
+  return args.topk_ids.numel() <= kMostStreamedRows * args.w1.shape[0];
 }
 
 struct MmaExperts : Kernel<ops::FusedExperts> {
@@ -193,8 +242,7 @@ struct MmaExperts : Kernel<ops::FusedExperts> {
       using T = decltype(element);
       using Tiles = decltype(tiles);
       workspace_bytes = ExpertSteps(args, Tiles::kRows).workspace_bytes();
-      reserve_shared_memory(experts_mma_kernel<T, Tiles, 1>, Tiles::kSharedBytes);
-      reserve_shared_memory(experts_mma_kernel<T, Tiles, 2>, Tiles::kSharedBytes);
+      reserve_for_products<T, Tiles>();
     });
   }
 
@@ -202,26 +250,54 @@ struct MmaExperts : Kernel<ops::FusedExperts> {
     visit_tiling(args, [&](auto element, auto tiles) {
       using T = decltype(element);
       using Tiles = decltype(tiles);
-      ExpertSteps(args, Tiles::kRows).run<T>(launch, [&](auto product) {
-        constexpr int kParts = decltype(product)::kParts;
-        const dim3 blocks(ceil_div(product.columns * kParts, Tiles::kWeightRows), product.num_tiles);
-        launch_kernel(experts_mma_kernel<T, Tiles, kParts>, {blocks, kThreads, Tiles::kSharedBytes}, launch, product,
-                      activation_named(args.activation));
-      });
+      ExpertSteps(args, Tiles::kRows).run<T>(launch, [&](auto product) { multiply<Tiles>(product, args, launch); });
     });
   }
 
   template <class Visitor>
   static void visit_tiling(const Op& args, const Visitor& visitor) {
     visit_half_type(args.out.dtype, [&](auto element) {
-      const bool has_few_rows = args.topk_ids.numel() <= kMostStreamedRows * args.w1.shape[0];
-      has_few_rows ? visitor(element, Streaming()) : visitor(element, Square());
+      has_few_rows(args) ? visitor(element, Streaming()) : visitor(element, Square());
+    });
+  }
+};
+
+struct RoutedMmaExperts : Kernel<ops::Routed<ops::FusedExperts>> {
+  static constexpr std::string_view kName = "experts_choose_kernel+experts_mma_kernel";
+
+  static Refusal supports(const Op& args) {
+    if (!has_few_rows(args) || args.topk_ids.numel() > kChooseThreads || args.out.shape[0] > kMostChoosingTokens) {
+      return "is for fewer tokens";
+    }
+    if (Refusal refused = MmaExperts::supports(args)) return refused;
+    return FewChoices<__half>::refusal(args, args);
+  }
+
+  explicit RoutedMmaExperts(const Op& args) {
+    workspace_bytes = ExpertSteps::unsorted(args).workspace_bytes();
+    visit_half_type(args.out.dtype, [&](auto element) { reserve_for_products<decltype(element), Streaming>(); });
+  }
+
+  /// Unsorted steps have room for a tile of each choice, and leave the sort to us.
+  static void run(const Op& args, const Launch& launch) {
+    const Router router = router_of(args, Streaming::kRows);
+    visit_half_type(args.out.dtype, [&](auto element) {
+      using T = decltype(element);
+      ExpertSteps::unsorted(args).run<T>(launch, [&](auto product) {
+        if (decltype(product)::kParts == 2) {
+          prefer(experts_choose_kernel<T>, Carveout::kAll);
+          launch_kernel(experts_choose_kernel<T>, grid_to_choose(router), launch, const_cast<Tile*>(product.tiles),
+                        const_cast<int*>(product.sorted_choices), router, FewChoices<T>(args, args));
+        }
+        product.num_tiles = router.num_tiles();
+        multiply<Streaming>(product, args, launch);
+      });
     });
   }
 };
 
 }  // namespace
 
-void add_fused_experts_mma(Registry& registry) { registry.add_native<MmaExperts>(kDevice); }
+void add_fused_experts_mma(Registry& registry) { registry.add_native<MmaExperts, RoutedMmaExperts>(kDevice); }
 
 }  // namespace tenon::cuda
