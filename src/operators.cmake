@@ -14,7 +14,7 @@ set(ggml CPU ggml.cpp fused_experts.cpp GPU ggml.cu fused_experts.cu
 set(linear_extras nvidia/coded_panels.cu
   nvidia/linear_mma.cu nvidia/linear_mma_tiled.cu nvidia/linear_wgmma.cu nvidia/linear_wgmma_streaming.cu)
 set(quantized_extras experts_sort.cu nvidia/quantized_float8_gemv.cu nvidia/quantized_float8_tiles.cu
-  nvidia/quantized_int4_gemv.cu
+  nvidia/quantized_int4_gemv.cu nvidia/quantized_int4_tiles.cu
   nvidia/quantized_mma.cu nvidia/quantized_staging.cu nvidia/quantized_wgmma.cu)
 set(quantized_linear CPU quantized_linear.cpp GPU quantized_linear.cu fused_experts.cu EXTRA ${quantized_extras})
 

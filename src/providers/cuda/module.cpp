@@ -26,6 +26,7 @@ void add_linear_wgmma_streaming(Registry& registry);
 void add_quantized_float8_gemv(Registry& registry);
 void add_quantized_float8_tiles(Registry& registry);
 void add_quantized_int4_gemv(Registry& registry);
+void add_quantized_int4_tiles(Registry& registry);
 void add_quantized_mma(Registry& registry);
 void add_quantized_wgmma(Registry& registry);
 
@@ -49,6 +50,7 @@ void tenon_register(tenon::Registry& registry) {
       add_linear_wgmma_streaming(registry);
       add_quantized_float8_gemv(registry);
       add_quantized_float8_tiles(registry);
+      add_quantized_int4_tiles(registry);
       add_quantized_wgmma(registry);
     }
     add_quantized_mma(registry);

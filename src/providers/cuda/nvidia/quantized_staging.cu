@@ -31,14 +31,28 @@ struct Params {
   bool waits_first;
 };
 
+struct BlockPlace {
+  int slot;
+  int stretch;
+};
+
+/// The last tokens come first, since the L2 cache still holds them. It then holds the first, which the product wants.
+template <int kPacksPerThread>
+__device__ BlockPlace place_of_block() {
+  if (kPacksPerThread == kFewPacks) return {static_cast<int>(gridDim.x - 1 - blockIdx.x), static_cast<int>(blockIdx.y)};
+  const unsigned index = blockIdx.y * gridDim.x + blockIdx.x;
+  return {static_cast<int>(gridDim.x - 1 - index / gridDim.y), static_cast<int>(index % gridDim.y)};
+}
+
 template <class T, Staging kStaging, int kPacksPerThread>
 class TokenStager {
  public:
   using Values = WidePack<T>;
 
-  __device__ TokenStager(const Params<T>& params, int tile_index, const Tile& tile, int token)
+  __device__ TokenStager(const Params<T>& params, int tile_index, const Tile& tile, int token, int stretch)
       : p_(params),
         token_(token),
+        stretch_(stretch),
         row_(p_.tiles.is_routed ? p_.tiles.row_of(tile, token) / p_.rows_per_input : tile.first + token),
         input_(p_.input + row_ * p_.input_stride),
         residual_(p_.norm.residual + row_ * p_.norm.residual_stride),
@@ -86,8 +100,8 @@ class TokenStager {
     for (int n = 0; n < kPacksPerThread; ++n) visit(n);
   }
 
-  __device__ static int first_k(int n) {
-    return static_cast<int>((blockIdx.y * kPacksPerThread + n) * blockDim.x + threadIdx.x) * kPackSize;
+  __device__ int first_k(int n) const {
+    return static_cast<int>((stretch_ * kPacksPerThread + n) * blockDim.x + threadIdx.x) * kPackSize;
   }
 
   __device__ bool quantizes() const { return kMayBeFloat8 && p_.quantizes; }
@@ -193,6 +207,7 @@ class TokenStager {
 
   const Params<T>& p_;
   int token_;
+  int stretch_;
   int row_;
   std::byte* input_;
   T* residual_;
@@ -205,12 +220,13 @@ __global__ void __launch_bounds__(kMaxBlockThreads) stage_input_kernel(const __g
   if (p.waits_first) await_earlier_kernels_alone();
   const bool is_by_choice = p.tiles.is_routed && p.tiles.sorted == nullptr;
   const int slot_bits = is_by_choice ? 0 : __popc(p.tiles.tile_tokens - 1);
-  const int tile_index = static_cast<int>(blockIdx.x) >> slot_bits;
-  const int token = static_cast<int>(blockIdx.x) - (tile_index << slot_bits);
+  const BlockPlace place = place_of_block<kPacksPerThread>();
+  const int tile_index = place.slot >> slot_bits;
+  const int token = place.slot - (tile_index << slot_bits);
   // It is quicker to stage a choice that has no expert than to look.
   const Tile tile = is_by_choice && p.perm == nullptr ? Tile{0, tile_index, 1} : p.tiles[tile_index];
   if (token < tile.rows) {
-    TokenStager<T, kStaging, kPacksPerThread>(p, tile_index, tile, token).run();
+    TokenStager<T, kStaging, kPacksPerThread>(p, tile_index, tile, token, place.stretch).run();
   } else if (blockIdx.x == 0) {
     await_earlier_kernels();
   }
