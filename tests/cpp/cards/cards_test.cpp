@@ -381,18 +381,20 @@ TEST(Card, GivesLinearAttentionItsKernels) {
 
 TEST(Card, KeepsQuantizedWeightsOnTensorCores) {
   const std::string general = "quantized_mma_kernel";
-  const std::string gemv = "quantized_gemv_kernel";
+  const std::string gemv = "int4_gemv_kernel";
   const std::string pipelined = "quantized_wgmma_kernel";
   const std::vector<int64_t> tokens = {1, 9, 32, 64, 128, 4096};
   const std::vector<int64_t> batches = {9, 32, 64, 128};
   const auto expect = [](DType format, std::initializer_list<Pin> pins) {
     expect_pins({kQwen3, kLlama, kQwen3Moe}, [&](Step& step) { step.quantized_mlp(format, 128); }, pins);
   };
-  expect(kInt32, {{{1}, true, gemv, gemv}, {batches, true, pipelined, general}, {{4096}, true, pipelined, general}});
-  expect(kFloat8E4M3, {{batches, true, pipelined, general}, {{4096}, true, "float8_tiles_kernel", general}});
-  const auto in_float8 = [](Step& step) { step.quantized_mlp(kFloat8E4M3, 128); };
-  expect_pins({kQwen3, kLlama}, in_float8, {{{1}, true, gemv, general}});
-  expect_pins({kQwen3Moe}, in_float8, {{{1}, true, pipelined, general}});
+  expect(kInt32, {{{1}, true, gemv, gemv}, {batches, true, pipelined, general}});
+  const auto in_4_bits = [](Step& step) { step.quantized_mlp(kInt32, 128); };
+  expect_pins({kQwen3, kLlama}, in_4_bits, {{{4096}, true, "int4_tiles_kernel", general}});
+  expect_pins({kQwen3Moe}, in_4_bits, {{{4096}, true, pipelined, general}});
+  expect(kFloat8E4M3, {{{1}, true, "float8_gemv_kernel", general},
+                       {batches, true, pipelined, general},
+                       {{4096}, true, "float8_tiles_kernel", general}});
   expect(kUInt8, {{tokens, true, general, general}});
   expect_pins(kModels, [](Step& step) { step.quantized_mlp(kInt32, 32); }, {{tokens, true, general, general}});
 }
@@ -410,7 +412,8 @@ TEST(Card, CountsTheStagedInputOfQuantizedWeightsAsMemory) {
   constexpr int64_t kTokens = 8192;
   Step step(kLlama, kTokens);
   step.quantized_mlp(kInt32, 128);
-  EXPECT_EQ(step.counted_workspace, kTokens * kLlama.hidden * size_of(kBFloat16));
+  const int64_t staged_scales = is_hopper() ? 2 * kLlama.inner * (kLlama.hidden / 128) * 8 : 0;
+  EXPECT_EQ(step.counted_workspace, kTokens * kLlama.hidden * size_of(kBFloat16) + staged_scales);
 }
 
 TEST(Card, FillsItsSharedMemoryWithDecodeAttention) {
