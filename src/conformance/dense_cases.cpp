@@ -219,8 +219,7 @@ void add_linear(Cases& cases) {
                            {{2, 2312}, 20},
                            {{1, 64}, 9000},
                            {{1, 72}, 4300},
-                           {{1, 7432}, 9},     // Too deep for a GPU's block to hold.
-                           {{1, 1536}, 4232},  // Gives a block of Hopper more than its usual warps.
+                           {{1, 7432}, 9},  // Too deep for a GPU's block to hold.
                            {{37, 264}, 72},
                            {{5, 1024}, 128},  // This and the next are packed on Hopper.
                            {{260, 128}, 64},
@@ -229,8 +228,7 @@ void add_linear(Cases& cases) {
                            {{257, 264}, 8},
                            {{2180, 8}, 136}}) {
     for (const bool gated : {false, true}) {
-      if (!gated && size.input[0] > 256) continue;                     // Those sizes are for Hopper's gated product.
-      if (gated && size.input[-1] * size.columns > 1 << 20) continue;  // The reference would be slow.
+      if (!gated && size.input[0] > 256) continue;  // Those sizes are for Hopper's gated product.
       cases.push_back({text("{} to {}, gated {}", size.input, size.columns, gated),
                        [=](Operands& o) {
                          const int64_t rows = size.columns * (gated ? 2 : 1);

@@ -19,7 +19,7 @@ struct NormParams {
   unsigned blocks;
 };
 
-/// For a block of at least kNormThreads. The operator updates the input and the residual in place, yet every block
+/// For a block of kNormThreads. The operator updates the input and the residual in place, yet every block
 /// reads them. So each block counts itself done with reading, and the last one writes both.
 template <class T, int kRows>
 class FewRowsNorm {
@@ -28,7 +28,7 @@ class FewRowsNorm {
   __device__ FewRowsNorm(const NormParams<T>& params, const Matrix<T>& normalized)
       : p_(params), normalized_(normalized), sums_(normalized[kRows], normalized.stride) {
     // Zeros fill up the product's last step.
-    const int spare = p_.size + static_cast<int>(threadIdx.x) * P::kSize;
+    const int spare = p_.size + first_;
     for (int row = 0; row < kRows && spare < normalized.stride; ++row) P{}.store(normalized[row] + spare);
     // These were last used a whole step ago, so they have left the L2 cache.
     for (int i = first_; i < p_.size; i += kStride) prefetch_to_l2(p_.weight + i);
@@ -54,7 +54,7 @@ class FewRowsNorm {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const float sum = warp_reduce(squares[row], Sum());
-      if (lane_index() == 0 && threadIdx.x < kNormThreads) of_warp[row].values[threadIdx.x / kWarpSize] = sum;
+      if (lane_index() == 0) of_warp[row].values[threadIdx.x / kWarpSize] = sum;
     }
     __syncthreads();
     // Nothing waits for the count until the product has been written.
@@ -134,7 +134,7 @@ class FewRowsNorm {
   const NormParams<T>& p_;
   Matrix<T> normalized_;
   Matrix<T> sums_;
-  int first_ = threadIdx.x < kNormThreads ? static_cast<int>(threadIdx.x) * P::kSize : p_.size;
+  int first_ = static_cast<int>(threadIdx.x) * P::kSize;
   unsigned earlier_readers_ = 0;
 };
 

@@ -12,13 +12,13 @@ namespace {
 
 using namespace skinny;
 
-constexpr int kUsualWarps = kMostSpans;
-constexpr int kMostWarps = 2 * kUsualWarps;
+constexpr int kWarps = kMostSpans;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMostTokenTiles = 2;
-static_assert(kUsualWarps * kWarpSize >= kNormThreads, "fused and separate norms must sum in the same order");
+static_assert(kThreads == kNormThreads, "fused and separate norms must sum in the same order");
 
 template <class T, int kTeamRows, int kTokenTiles>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize, kTokenTiles == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, kTokenTiles == 1 ? 4 : 2)
     linear_mma_kernel(const __grid_constant__ Params<T> params) {
   WarpProduct<T, kTeamRows, kTokenTiles, true> product(params, params.input);
   product.multiply();
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, kTokenTiles == 1 ? 2 : 
 
 /// The normalised rows follow the buffers in shared memory.
 template <class T, int kRows>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kThreads, 4)
     add_norm_linear_kernel(const __grid_constant__ Params<T> params, const __grid_constant__ NormParams<T> norm_params,
                            int buffers_lines, int row_stride) {
   const Matrix<T> normalized(reinterpret_cast<T*>(shared_line(buffers_lines)), row_stride);
@@ -50,11 +50,11 @@ class Schedule {
     layout.step_lines = team_rows + copied_tokens;
     if (!hold_all(kernel, teams_for_sm)) hold_part(kernel, teams_for_sm);
     grid = {dim3(ceil_div(teams, layout.teams), ceil_div(args.input.num_rows(), kMostTokenTiles * kTileTokens)),
-            std::max(layout.warps(), kUsualWarps) * kWarpSize, bytes()};
+            kThreads, bytes()};
     pace(args.weight);
   }
 
-  int lines() const { return layout.warps() * layout.buffer_lines; }
+  int lines() const { return layout.teams * layout.spans.count * layout.buffer_lines; }
 
   Layout layout{};
   Grid grid{};
@@ -70,7 +70,7 @@ class Schedule {
   /// One block holds an SM's whole share of the weights, so that nothing is left to load after the wait. It must leave
   /// room for the next kernel, which could not otherwise start early.
   bool hold_all(KernelAddress kernel, int64_t teams_for_sm) {
-    if (!traits().has_dependent_launch || teams_for_sm * layout.spans.count > kMostWarps) return false;
+    if (!traits().has_dependent_launch || teams_for_sm * layout.spans.count > kWarps) return false;
     layout.teams = static_cast<int>(teams_for_sm);
     size_buffers(layout.spans.steps);
     return bytes() <= available_shared_memory(kernel) * 2 / 3;
@@ -78,7 +78,7 @@ class Schedule {
 
   /// Two blocks fit an SM, so that this kernel can load while the one before it runs.
   void hold_part(KernelAddress kernel, int64_t teams_for_sm) {
-    layout.teams = static_cast<int>(std::min<int64_t>(teams_for_sm, kUsualWarps / layout.spans.count));
+    layout.teams = static_cast<int>(std::min<int64_t>(teams_for_sm, kWarps / layout.spans.count));
     const size_t room = available_shared_memory(kernel, 2);
     size_buffers(layout.spans.steps);
     while (layout.half_steps > 1 && bytes() > room) size_buffers(layout.half_steps - 1);

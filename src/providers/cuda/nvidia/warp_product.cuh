@@ -22,8 +22,6 @@ struct alignas(kLineBytes) Line {
 /// How the host has divided a product. A warp's buffer has two halves, and it refills one while it multiplies the
 /// other.
 struct Layout {
-  int warps() const { return teams * spans.count; }
-
   Spans spans;
   int teams;       ///< In a block.
   int step_lines;  ///< The weights' rows, and then the input's unless the block makes it.
