@@ -1,3 +1,4 @@
+#include "providers/cuda/nvidia/decode_providers.cuh"
 #include "providers/cuda/nvidia/decode_results.cuh"
 #include "providers/cuda/tickets.h"
 
@@ -285,6 +286,9 @@ class Sizing {
 
 class Decoder {
  public:
+  static constexpr std::string_view kName = "attention_decode_kernel";
+  static constexpr bool kTakesFloat8Cache = true;
+
   static Refusal refusal(const ops::FlashAttnWithKvcache& args, bool rotates) {
     const Problem p = args.problem();
     if (p.batch > kMostBatch) return text("takes at most {} sequences", kMostBatch);
@@ -325,47 +329,8 @@ class Decoder {
   Tickets tickets_;
 };
 
-class DecodeAttention : public Kernel<ops::FlashAttnWithKvcache> {
- public:
-  static constexpr std::string_view kName = "attention_decode_kernel";
-  static constexpr bool kTakesFloat8Cache = true;
-
-  static Refusal supports(const Op& args) { return Decoder::refusal(args, /*rotates=*/false); }
-  explicit DecodeAttention(const Op& args) : decoder_(args.problem(), /*rotates=*/false) {
-    workspace_bytes = decoder_.workspace_bytes(args.problem());
-  }
-  void run(const Op& args, const Launch& launch) const { decoder_.run(args.problem(), {}, launch); }
-
- private:
-  Decoder decoder_;
-};
-
-class RopeCacheAttention : public Kernel<ops::RopeCacheAttention> {
- public:
-  static constexpr std::string_view kName = "attention_decode_kernel";
-  static constexpr bool kTakesFloat8Cache = true;
-
-  static Refusal supports(const Op& args) {
-    const Refusal refusal = refusal_for_rotation(args);
-    return refusal ? refusal : Decoder::refusal(args.attention(), /*rotates=*/true);
-  }
-
-  explicit RopeCacheAttention(const Op& args) : decoder_(args.attention().problem(), /*rotates=*/true) {
-    workspace_bytes = decoder_.workspace_bytes(args.attention().problem());
-  }
-
-  void run(const Op& args, const Launch& launch) const {
-    decoder_.run(args.attention().problem(), Rotation(args), launch);
-  }
-
- private:
-  Decoder decoder_;
-};
-
 }  // namespace
 
-void add_attention_mma_decode(Registry& registry) {
-  registry.add_native<ops::AfterAppend<DecodeAttention, append_to_cache>, RopeCacheAttention>(kDevice);
-}
+void add_attention_mma_decode(Registry& registry) { add_decoder<Decoder>(registry); }
 
 }  // namespace tenon::cuda

@@ -1,3 +1,4 @@
+#include "providers/cuda/nvidia/decode_providers.cuh"
 #include "providers/cuda/nvidia/resident_warps.cuh"
 
 // Decode attention on Hopper for a few sequences of one span, which is bound by latency. It follows
@@ -120,6 +121,9 @@ class Sizing {
 
 class Decoder {
  public:
+  static constexpr std::string_view kName = "attention_resident_kernel";
+  static constexpr bool kTakesFloat8Cache = false;
+
   static Refusal refusal(const ops::FlashAttnWithKvcache& args, bool rotates) {
     if (const Refusal refusal = refusal_for_decoding(args)) return refusal;
     const Problem p = args.problem();
@@ -139,6 +143,8 @@ class Decoder {
     prefer(sizing_.kernel, Carveout::kAll);
   }
 
+  static int64_t workspace_bytes(const Problem& /*p*/) { return 0; }
+
   void run(const Problem& p, const Rotation& rotation, const Launch& launch) const {
     if (p.batch == 0) return;
     launch_clusters(sizing_.kernel, sizing_.grid, sizing_.layout.blocks, launch, Params{p, rotation, sizing_.layout});
@@ -148,41 +154,8 @@ class Decoder {
   Sizing sizing_;
 };
 
-class ResidentAttention : public Kernel<ops::FlashAttnWithKvcache> {
- public:
-  static constexpr std::string_view kName = "attention_resident_kernel";
-
-  static Refusal supports(const Op& args) { return Decoder::refusal(args, /*rotates=*/false); }
-  explicit ResidentAttention(const Op& args) : decoder_(args.problem(), /*rotates=*/false) {}
-  void run(const Op& args, const Launch& launch) const { decoder_.run(args.problem(), {}, launch); }
-
- private:
-  Decoder decoder_;
-};
-
-class ResidentRopeCacheAttention : public Kernel<ops::RopeCacheAttention> {
- public:
-  static constexpr std::string_view kName = "attention_resident_kernel";
-
-  static Refusal supports(const Op& args) {
-    const Refusal refusal = refusal_for_rotation(args);
-    return refusal ? refusal : Decoder::refusal(args.attention(), /*rotates=*/true);
-  }
-
-  explicit ResidentRopeCacheAttention(const Op& args) : decoder_(args.attention().problem(), /*rotates=*/true) {}
-
-  void run(const Op& args, const Launch& launch) const {
-    decoder_.run(args.attention().problem(), Rotation(args), launch);
-  }
-
- private:
-  Decoder decoder_;
-};
-
 }  // namespace
 
-void add_attention_resident(Registry& registry) {
-  registry.add_native<ops::AfterAppend<ResidentAttention, append_to_cache>, ResidentRopeCacheAttention>(kDevice);
-}
+void add_attention_resident(Registry& registry) { add_decoder<Decoder>(registry); }
 
 }  // namespace tenon::cuda

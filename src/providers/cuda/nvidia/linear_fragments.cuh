@@ -29,11 +29,6 @@ struct Fragments {
   uint32_t slices[kStepSlices][4];
 };
 
-/// The shuffle keeps a lane's value in a register. Otherwise ptxas computes it again in every step.
-__device__ inline uint32_t pinned(size_t value) {
-  return __shfl_sync(kAllLanes, static_cast<uint32_t>(value), lane_index());
-}
-
 template <class Value>
 __device__ const Value& shared_at(uint32_t address) {
   return *static_cast<const Value*>(__cvta_shared_to_generic(address));
@@ -44,9 +39,9 @@ class BrickReader {
  public:
   __device__ explicit BrickReader(int warp)
       : warp_(warp),
-        base_(pinned(offsetof(CodedStep, bases) + warp * kBrickRowsOfPanel + lane_index() / 4)),
-        codes_(pinned(warp * sizeof(Brick) + offsetof(Brick, codes) + lane_index() * sizeof(uint2))),
-        low_bytes_(pinned(warp * sizeof(Brick) + lane_index() * sizeof(uint4))) {}
+        base_(pinned<uint32_t>(offsetof(CodedStep, bases) + warp * kBrickRowsOfPanel + lane_index() / 4)),
+        codes_(pinned<uint32_t>(warp * sizeof(Brick) + offsetof(Brick, codes) + lane_index() * sizeof(uint2))),
+        low_bytes_(pinned<uint32_t>(warp * sizeof(Brick) + lane_index() * sizeof(uint4))) {}
 
   __device__ int warp() const { return warp_; }
 
@@ -114,8 +109,8 @@ class PlainReader {
   __device__ PlainReader(int warp, int coded_halves)
       : warp_(warp),
         coded_halves_(coded_halves),
-        first_slice_(pinned(swizzled(lane_index() / 8 % 2 * kPanelRows + warp * kBrickRowsOfPanel + lane_index() % 8,
-                                     lane_index() / 16))) {}
+        first_slice_(pinned<uint32_t>(swizzled(
+            lane_index() / 8 % 2 * kPanelRows + warp * kBrickRowsOfPanel + lane_index() % 8, lane_index() / 16))) {}
 
   __device__ void start_reading(uint32_t panels) {
 #pragma unroll

@@ -10,6 +10,13 @@ namespace tenon::cuda {
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
+/// Keeps a lane's value in a register. ptxas would compute it again at each use, such as in every step of a loop or
+/// after the PDL wait. The whole warp must call it.
+template <class V>
+__device__ V pinned(V value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
 /// sums (16 x 8) += a (16 x 16) * b (16 x 8)
 template <class T>
 __device__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

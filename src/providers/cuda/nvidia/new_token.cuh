@@ -112,13 +112,6 @@ class QueryRows {
   int first_;
 };
 
-/// Keeps a value that was computed before the PDL wait in a register. ptxas would compute it again after the wait,
-/// where time counts. The whole warp must call it.
-template <class V>
-__device__ V pinned(V value) {
-  return __shfl_sync(kAllLanes, value, lane_index());
-}
-
 /// Qwen3.5's gate of the output. It has the bits that it gets in prefill, where it is a kernel of its own.
 template <class T>
 __device__ Pack<T, 2> sigmoid_of(Pack<T, 2> gates) {

@@ -40,10 +40,7 @@ struct Params : ProductParams<T> {
   Layout layout;
 };
 
-/// Keeps a value in a register. ptxas would compute it again at its use, after the wait for earlier kernels.
-__device__ inline uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
-
-/// Likewise, the shuffle spares the reading of a slow special register.
+/// The shuffle spares the reading of a slow special register.
 __device__ inline Line* shared_line(int index) {
   extern __shared__ Line lines[];
   return static_cast<Line*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(&lines[index]), 0)));
@@ -204,13 +201,13 @@ class WarpProduct {
     for (int i = 0; i < 2 * kTokenTiles; ++i) {
       const int token = min(i / 2 * kTileTokens + lane % 8, tokens_ - 1);
       const int chunk = i % 2 * 4 + lane / 8;
-      input_rows_[i] = kept(kCopiesInput ? shared_address(buffer_[kTeamRows + token].chunk(token, chunk))
-                                         : shared_address(input[token] + first_k_ + chunk * kChunkDepth));
+      input_rows_[i] = pinned(kCopiesInput ? shared_address(buffer_[kTeamRows + token].chunk(token, chunk))
+                                           : shared_address(input[token] + first_k_ + chunk * kChunkDepth));
     }
 #pragma unroll
     for (int i = 0; i < kWeightLoads; ++i) {
       const int chunk = i * kLineChunks / kWeightLoads + lane / kTeamRows;
-      weight_rows_[i] = kept(shared_address(buffer_[lane % kTeamRows].chunk(lane, chunk)));
+      weight_rows_[i] = pinned(shared_address(buffer_[lane % kTeamRows].chunk(lane, chunk)));
     }
   }
 
