@@ -2,6 +2,7 @@
 
 #include "core/warning.h"
 #include "models/open_model.h"
+#include "runner/speculation_settings.h"
 
 namespace tenon {
 namespace {
@@ -16,11 +17,13 @@ EngineOptions drafter_options(const EngineOptions& target, const ModelTraits& ta
   require(traits.vocab_size == target_traits.vocab_size,
           "speculative_config: the drafter {} has a vocabulary of {} tokens, but the target's has {}", model.string(),
           traits.vocab_size, target_traits.vocab_size);
+  const int64_t longest = target.max_model_len.value_or(target_traits.max_positions) + SpeculationSettings::kMostDrafts;
   return {.model = model,
           .device = target.device,
           .dtype = target.dtype,
           .load_format = target.load_format == "dummy" ? "dummy" : "auto",
           .seed = target.seed,
+          .max_model_len = std::min(longest, traits.max_positions),
           .max_num_seqs = std::min(target.max_num_seqs, kMostDraftingSequences),
           .ops = target.ops,
           .ops_json = target.ops_json,
@@ -79,6 +82,7 @@ Worker& DraftModel::loaded_worker() {
   const auto total = static_cast<double>(worker_.backend().device->memory().total_bytes);
   options_.gpu_memory_utilization =
       static_cast<double>(needs.weight_bytes + needs.activation_bytes) / total + kShareForDraftCache;
+  options_.max_model_len.reset();    // A cache that holds less only ends the drafting sooner.
   worker_.model().drop_int8_head();  // The target loads later, and may need the memory.
   worker_.load(options_, options_.on_warning);
   return worker_;

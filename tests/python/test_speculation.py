@@ -212,6 +212,13 @@ def test_a_drafter_with_a_shorter_context_stops_drafting_at_its_end(checkpoint, 
     assert llm._engine.stats().num_accepted_tokens == 25
 
 
+def test_a_drafter_with_a_longer_context_takes_only_the_targets(checkpoint, editable, caplog):
+    edit_json(editable / "config.json", max_position_embeddings=1 << 24)
+    llm = open_llm(checkpoint, max_model_len=40, speculative_config=FIXED | {"model": editable})
+    generate(llm, random_prompts(9), 31)
+    assert (llm._engine.stats().num_accepted_tokens, caplog.text) == (25, "")
+
+
 def test_the_command_and_the_server_show_what_was_accepted(checkpoint):
     flags = ["-sc", json.dumps(FIXED | {"model": str(checkpoint)})]
     done = run_tenon("generate", checkpoint, "--device=cpu", "--max-tokens=19", "--ignore-eos", *flags)
