@@ -63,7 +63,12 @@ def test_a_bad_list_changes_nothing(checkpoint, trained, ranks):
     model, folder = trained(checkpoint)
     llm = open_llm(checkpoint, tensor_parallel_size=ranks)
     old, good = answers(llm), list(model.cpu().state_dict().items())
+    freed = torch.ones(2, 192)
+    freed_views = list(freed)
+    freed.untyped_storage().resize_(0)  # As FSDP does once it has sharded a parameter again.
     for bad, words in [
+        *((("model.norm.weight", view), "model.norm.weight has no values in memory") for view in freed_views),
+        (("model.norm.weight", torch.ones(192, device="meta")), "model.norm.weight cannot be read.* meta$"),
         (("model.layers.9.mlp.up_proj.weight", torch.ones(2)), "no weight named model.layers.9"),
         (("model.norm.weight", torch.ones(2)), r"model.norm.weight.*\[2\]"),
         (("model.norm.weight", torch.ones(192, dtype=torch.int32)), "model.norm.weight.*int32"),
@@ -145,7 +150,12 @@ def test_a_change_that_is_cancelled_never_happens_and_changes_keep_their_order(c
         for change in (engine.update_weights(trained(checkpoint)[0].state_dict()), engine.sleep()):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(change, 0.05)
+        waiting = asyncio.create_task(engine.update_weights({}))
+        await asyncio.sleep(0)
+        with pytest.raises(TimeoutError):  # It is queued behind another change.
+            await asyncio.wait_for(engine.sleep(), 0.05)
         may_run.set()
+        await waiting
         assert await running == await answer()
         await asyncio.gather(engine.sleep(), engine.wake_up())
         assert not await engine.is_sleeping()
@@ -154,6 +164,16 @@ def test_a_change_that_is_cancelled_never_happens_and_changes_keep_their_order(c
         asyncio.run(main())
     finally:
         may_run.set()
+
+
+def test_each_round_may_have_an_event_loop_of_its_own(checkpoint):
+    engine = tenon.AsyncLLM(checkpoint, device="cpu")
+
+    async def round_of_changes():
+        await asyncio.gather(engine.sleep(), engine.wake_up())
+        return await engine.is_sleeping()
+
+    assert [asyncio.run(round_of_changes()) for _ in range(2)] == [False, False]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

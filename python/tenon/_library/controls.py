@@ -4,6 +4,7 @@ import asyncio
 import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
@@ -65,21 +66,22 @@ class AsyncControls(ModelOwner):
         return Controls._wrap(self._model)
 
     @cached_property
-    def _in_order(self) -> asyncio.Lock:
-        """So that a `wake_up` cannot overtake its `sleep` on the way to a thread."""
-        return asyncio.Lock()
+    def _in_order(self) -> ThreadPoolExecutor:
+        """One thread, so that a `wake_up` cannot overtake its `sleep`. An asyncio lock would serve only one loop."""
+        return ThreadPoolExecutor(1, "tenon-changes")
 
     async def _change(self, change: Callable[[threading.Event], None]) -> None:
         """A change that is cancelled is dropped, or else finished, before the cancellation goes on."""
-        async with self._in_order:
-            cancelled = threading.Event()
-            running = asyncio.get_running_loop().run_in_executor(None, printable_errors()(change), cancelled)
-            try:
-                await asyncio.shield(running)
-            except asyncio.CancelledError:
-                cancelled.set()
-                await asyncio.gather(running, return_exceptions=True)
-                raise
+        cancelled = threading.Event()
+        queued = self._in_order.submit(printable_errors()(change), cancelled)
+        running = asyncio.wrap_future(queued)
+        try:
+            await asyncio.shield(running)
+        except asyncio.CancelledError:
+            queued.cancel()
+            cancelled.set()
+            await asyncio.gather(running, return_exceptions=True)
+            raise
 
     async def update_weights(self, named_tensors: NamedTensors) -> None:
         await self._change(partial(self._engine.update_weights, _listed_pairs(named_tensors)))
@@ -131,7 +133,25 @@ def _listed_pairs(named_tensors: NamedTensors) -> list[tuple[str, object]]:
                 raise ValueError(f"{wanted}, but one is {type(pair).__name__}")
     # A generator that refills one buffer has overwritten its earlier tensors by now. Only a tied head may share memory.
     owners: dict[int, str] = {}
-    for (name, _), address in zip(pairs, _native.await_tensors(pairs), strict=True):
+    for name, tensor in pairs:
+        address = _address_of_values(name, tensor)
         if not name.endswith("lm_head.weight") and owners.setdefault(address, name) != name:
             raise ValueError(f"update_weights: {owners[address]} and {name} share their memory; give each its own copy")
     return pairs
+
+
+def _address_of_values(name: str, tensor: Any) -> int:
+    """Waits until they have been written."""
+    try:
+        (address,) = _native.await_tensors([(name, tensor)])
+    except (BufferError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]  # PyTorch adds its C++ stack.
+        raise ValueError(f"update_weights: {name} cannot be read through DLPack: {reason}") from None
+    # A PyTorch view whose storage has been freed still adds its offset to the null address.
+    offset = tensor.storage_offset() * tensor.element_size() if hasattr(tensor, "storage_offset") else 0
+    if address == offset:
+        raise ValueError(
+            f"update_weights: {name} has no values in memory, as when it is sharded or its storage has been freed; "
+            "give the whole tensor, and keep it until the call returns"
+        )
+    return address
