@@ -18,6 +18,8 @@ class LoRARequest:
     """Each call that is given this request reads the files again."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.lora_name, str):
+            raise ValueError(f"lora_name must be text, got {self.lora_name!r}")
         if not isinstance(self.lora_int_id, SupportsIndex) or self.lora_int_id < 1:
             raise ValueError(f"lora_int_id must be a whole number from 1, got {self.lora_int_id!r}")
         if not isinstance(self.lora_path, str | os.PathLike) or self.lora_path == "":

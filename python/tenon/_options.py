@@ -106,8 +106,6 @@ class EngineOptions:
             self.num_kv_blocks = self.num_gpu_blocks_override
         elif self.num_gpu_blocks_override not in (None, self.num_kv_blocks):
             raise ValueError("num_gpu_blocks_override is another name for num_kv_blocks, so give only one")
-        if (kept := self.max_cpu_loras) is not None and not (isinstance(kept, int) and kept >= self.max_loras):
-            raise ValueError(f"max_cpu_loras must be a whole number, and at least max_loras, got {kept!r}")
         if isinstance(self.load_format, str):
             self.load_format = _SAME_FORMATS.get(self.load_format, self.load_format)
 
@@ -124,7 +122,10 @@ class EngineOptions:
             values["hf_overrides"] = json_object("hf_overrides", overrides)
         if self.trace == "":
             raise ValueError("the trace cannot be written: its name is empty")
-        return assign(native, **{name: value for name, value in values.items() if value is not None})
+        assign(native, **{name: value for name, value in values.items() if value is not None})
+        if (kept := self.max_cpu_loras) is not None and not (isinstance(kept, int) and kept >= native.max_loras):
+            raise ValueError(f"max_cpu_loras must be a whole number, and at least max_loras, got {kept!r}")
+        return native
 
     def plugin_paths(self) -> list[FilePath]:
         return [self.plugins] if isinstance(self.plugins, str | os.PathLike) else list(self.plugins or [])

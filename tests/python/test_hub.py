@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 
 from checkpoint_edits import fingerprint
 from gguf_files import write_gguf
-from support import BOS, edit_json, generate, open_llm
+from lora_adapters import open_merged, save_adapter
+from support import BOS, assert_right_in_float32, edit_json, generate, open_judge, open_llm
 
 COMMIT = "c0" * 20
 TEXT_AND_SETTINGS = {
@@ -128,6 +129,15 @@ def test_no_weights_are_fetched_for_a_model_that_cannot_run(hub, editable):
     with pytest.raises(ValueError, match="hidden_act"):
         open_llm("org/model")
     assert hub.fetched <= TEXT_AND_SETTINGS
+
+
+@pytest.mark.parametrize("beside", [[], ["config.json"], ["config.json", "model.safetensors", "tokenizer.json"]])
+def test_a_repository_is_an_adapter_unless_it_has_weights_too(hub, checkpoint, beside):
+    folder = save_adapter(hub.root / "tuned", checkpoint)
+    for name in beside:
+        shutil.copy(checkpoint / name, folder)
+    judge = open_judge(checkpoint) if "model.safetensors" in beside else open_merged(checkpoint, folder)
+    assert_right_in_float32(judge, generate(open_llm("org/tuned"), "Hello"))
 
 
 def test_the_tokenizer_may_be_a_repository_with_nothing_else(hub, editable):

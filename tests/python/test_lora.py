@@ -17,6 +17,7 @@ from lora_adapters import KINDS, open_adapted, open_merged, save_adapter
 from quantized_checkpoints import SCHEMES, quantize
 from serving import Server
 from support import (
+    BOS,
     all_tokens,
     assert_right_in_float32,
     edit_json,
@@ -26,6 +27,7 @@ from support import (
     random_prompts,
     run_tenon,
     save_checkpoint,
+    save_tokenizer,
     scores,
 )
 
@@ -173,10 +175,37 @@ def test_an_adapters_folder_is_a_model(checkpoint, tmp_path):
     assert json.loads(done.stdout)["token_ids"] == run(llm, "Hello", None)[0].outputs[0].token_ids
     assert "takes only its base" in run_tenon("verify", folder, check=False).stderr
     (folder / "chat_template.jinja").write_text("Own: {{ messages[0].content }}")
-    assert open_llm(folder).chat([{"role": "user", "content": "Hi"}], SCORED)[0].prompt == "Own: Hi"
+    llm, messages = open_llm(folder), [{"role": "user", "content": "Hi"}]
+    assert llm.chat(messages, SCORED)[0].prompt == "Own: Hi"
+    assert llm.get_tokenizer().apply_chat_template(messages, tokenize=False) == "Own: Hi"
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="/trainer/base")
+    with pytest.raises(ValueError, match=r"base_model_name_or_path .*/trainer/base does not exist.*as a LoRARequest"):
+        open_llm(folder)
     edit_json(folder / "adapter_config.json", base_model_name_or_path=None)
     with pytest.raises(ValueError, match="has no base_model_name_or_path"):
         open_llm(folder)
+
+
+def test_a_config_beside_an_adapter_does_not_make_it_a_whole_model(checkpoint, tmp_path):
+    folder = save_adapter(tmp_path, checkpoint)
+    shutil.copy(checkpoint / "config.json", folder)
+    assert_right_in_float32(open_merged(checkpoint, folder), run(open_llm(folder), "Hello", None, SCORED))
+
+
+def test_the_tokenizer_beside_an_adapter_gives_gemma_4_its_start_token(tmp_path):
+    folder = save_adapter(tmp_path / "adapter", save_gemma(tmp_path / "base", "4-e"))
+    save_tokenizer(folder)
+    edit_json(folder / "tokenizer.json", post_processor=None)
+    assert run(open_llm(folder), "a", None)[0].prompt_token_ids == [BOS, 64]
+
+
+def test_the_limits_and_the_name_are_checked(checkpoint, adapters):
+    llm = open_llm(checkpoint, enable_lora=True, max_loras=None)
+    assert run(llm, "a", adapters(checkpoint)[0])[0].finished
+    with pytest.raises(ValueError, match="max_loras has the wrong type"):
+        open_llm(checkpoint, enable_lora=True, max_loras="2", max_cpu_loras=4)
+    with pytest.raises(ValueError, match="lora_name must be text"):
+        LoRARequest(["a"], 1, "path")
 
 
 def test_the_server_offers_adapters_as_models(checkpoint, adapters):

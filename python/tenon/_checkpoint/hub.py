@@ -54,19 +54,24 @@ def find_model(
     if tag or name.upper().endswith("GGUF"):
         files = _choose_gguf(name, _list_files(name, folder, token), tag or _USUAL_GGUF)
         return download([glob.escape(file) for file in files], revision=folder.name) / files[0]
-    if is_adapter(folder):
-        download(_ADAPTER_FILES, revision=folder.name)
-    elif weights:
-        # Refuses a model that cannot run before its weights are fetched.
+    if weights and not (folder / _ADAPTER_CONFIG).exists():
+        # Refuses a model that cannot run before its weights are fetched. An adapter's config.json is never used.
         _native.check_config(folder, hf_overrides, 1)
+    if weights and (folder / "config.json").exists():
         # A snapshot's folder is named after its commit, so the weights match the config even if the branch moves.
         _download_weights(folder, lambda names: download(_SETTINGS + names, revision=folder.name))
+    if is_adapter(folder):
+        download(_ADAPTER_FILES, revision=folder.name)
     return folder
 
 
 def is_adapter(folder: Path) -> bool:
-    """With a config.json too, the folder is a whole model."""
-    return (folder / _ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists()
+    """With a config.json and its weights too, the folder is a whole model. Some trainers save that config alone."""
+    if not os.path.isfile(folder / _ADAPTER_CONFIG):
+        return False
+    return not (folder / "config.json").exists() or not any(
+        os.path.lexists(folder / name) for name in _names_of_weights(folder)
+    )
 
 
 def find_adapter(name: str, *, download_dir: str | os.PathLike[str] | None, token: str | bool | None) -> Path:
@@ -102,10 +107,14 @@ def _choose_gguf(name: str, files: list[str], tag: str) -> list[str]:
     return models[min(fitting, key=len)]
 
 
+def _names_of_weights(folder: Path) -> list[str]:
+    named = read_optional_json(folder / "config.json").get("transformers_weights")
+    return [named] if isinstance(named, str) else _WEIGHTS_BY_PREFERENCE
+
+
 def _download_weights(folder: Path, download: Callable[[list[str]], object]) -> None:
     """Fetches the files that the native loader will open, and no others. What is wrong with them is left to it."""
-    named = read_optional_json(folder / "config.json").get("transformers_weights")
-    for name in [named] if isinstance(named, str) else _WEIGHTS_BY_PREFERENCE:
+    for name in _names_of_weights(folder):
         download([glob.escape(name)])
         if (folder / name).exists():
             break

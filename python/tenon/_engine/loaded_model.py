@@ -20,7 +20,6 @@ from tenon._providers.plugins import PluginPath, load_plugins_for_model
 from tenon._ranks.processes import take_share_of_machine
 from tenon._text.printable import make_record_printable
 from tenon._text.tokenizer import Tokenizer
-from tenon._text.tokenizer_files import read_settings, read_templates
 
 _SECONDS_BEFORE_PROGRESS = 1.0
 _KEPT_ADAPTERS = 16
@@ -48,7 +47,7 @@ class LoadedModel:
         find_whole = partial(find, weights=options.load_format != "dummy", tokenizer=has_text)
         text_folder = folder = find_whole(model, revision=options.revision)
         if adapter := AdapterFolder.read(folder) if is_adapter(folder) else None:
-            folder = find_whole(adapter.base, revision=adapter.base_revision)
+            folder = adapter.find_base(find_whole)
             text_folder = adapter.path if adapter.has_tokenizer else folder
             native.enable_lora, native.max_lora_rank = True, max(native.max_lora_rank, adapter.rank)
         native.model = folder
@@ -58,11 +57,8 @@ class LoadedModel:
 
         if options.tokenizer is not None and options.tokenizer != model:
             text_folder = find(options.tokenizer, weights=False, tokenizer=True)
-        tokenizer = Tokenizer(text_folder) if has_text else None
-        if tokenizer and adapter and text_folder == folder:
-            tokenizer.template_sources = (
-                read_templates(adapter.path, read_settings(adapter.path)) or tokenizer.template_sources
-            )
+        templates = adapter.templates() if has_text and adapter and text_folder == folder else None
+        tokenizer = Tokenizer(text_folder, model=folder, templates=templates) if has_text else None
         if (drafter := native.speculative_config.model) is not None:
             native.speculative_config.model = _find_drafter(os.fspath(drafter), options, tokenizer)
         defaults = GenerationDefaults(
@@ -79,7 +75,7 @@ class LoadedModel:
         adapters = Adapters(
             self.engine,
             partial(find_adapter, download_dir=options.download_dir, token=options.hf_token),
-            capacity=options.max_cpu_loras or max(_KEPT_ADAPTERS, options.max_loras),
+            capacity=options.max_cpu_loras or max(_KEPT_ADAPTERS, native.max_loras),
         )
         if adapter:
             adapters.default = self.engine.load_adapter(adapter.path)

@@ -56,7 +56,10 @@ class ModelOwner:
         transformers = importlib.import_module("transformers")
         path = self._frontend.tokenizer.folder
         folder, file = (path.parent, {"gguf_file": path.name}) if path.is_file() else (path, {})
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **file)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **file)
+        if templates := self._frontend.tokenizer.replacing_templates:
+            tokenizer.chat_template = templates["default"] if templates.keys() == {"default"} else dict(templates)
+        return tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings of the checkpoint's generation_config.json."""

@@ -38,9 +38,11 @@ def _check_unicode(text: str) -> None:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        """`folder` may also be a GGUF file."""
+    def __init__(self, folder: Path, *, model: Path | None = None, templates: dict[str, str] | None = None) -> None:
+        """`folder` may also be a GGUF file. If it has no config.json, the `model` folder's tells the family."""
         self.folder = folder
+        self.replacing_templates = templates or {}
+        """They take the place of the folder's."""
         self._token_bytes: dict[int, bytes] = {}
         if folder.is_file():
             self._backend, self._settings = read_gguf_tokenizer(folder)
@@ -48,7 +50,7 @@ class Tokenizer:
         else:
             self._settings = read_settings(folder)
             self._backend = load_backend(folder, self._settings)
-            family = model_type(folder)
+            family = model_type(folder if model is None or (folder / "config.json").exists() else model)
         self.special_tokens = named_tokens(self._settings)
         self._compile = lru_cache(_MAX_TEMPLATES)(partial(ChatTemplate, special_tokens=self.special_tokens))
         eos = self.special_tokens.get("eos_token")
@@ -68,7 +70,7 @@ class Tokenizer:
     @cached_property
     def template_sources(self) -> dict[str, str]:
         """By name. Some checkpoints keep a second one, "tool_use", for conversations with tools."""
-        sources = read_templates(self.folder, self._settings)
+        sources = dict(self.replacing_templates) or read_templates(self.folder, self._settings)
         if _SMOLLM2_GREETING in sources.get("default", "") and "tools" not in sources["default"]:
             sources.setdefault("tool_use", Path(__file__).with_name("smollm2_tool_use.jinja").read_text())
         return sources
