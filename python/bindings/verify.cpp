@@ -63,6 +63,7 @@ nb::dict record_activations(const EngineOptions& options, const std::vector<Toke
   for (const auto& [layer, ids] : activations.experts) experts[nb::int_(layer)] = bytes_of(ids);
   result["experts"] = experts;
   result["are_finite"] = activations.are_finite;
+  result["are_quantized"] = activations.are_quantized;
   result["providers"] = std::vector(activations.providers.begin(), activations.providers.end());
   return result;
 }

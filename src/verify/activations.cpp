@@ -1,8 +1,12 @@
 #include "verify/activations.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ops/fused/norm_add_norm.h"
+#include "ops/ggml_experts.h"
+#include "ops/ggml_mul_mat_a8.h"
+#include "ops/quantized_experts.h"
 #include "selection/host_mirror.h"
 
 namespace tenon::verify {
@@ -12,6 +16,16 @@ namespace {
 bool may_end_layer(const Call& call) {
   if (call.name() != ops::RmsNorm::kName) return call.name() == ops::NormAddNorm::kName;
   return call.args<ops::RmsNorm>().out.data() != call.args<ops::RmsNorm>().input.data();
+}
+
+bool quantizes_activations(const Call& call) {
+  if (call.is_fused()) return std::ranges::any_of(call.parts(), quantizes_activations);
+  if (call.name() == ops::QuantizedExperts::kName) return call.args<ops::QuantizedExperts>().use_fp8_w8a8;
+  bool found = call.name() == ops::GgmlMulMatA8::kName || call.name() == ops::GgmlExperts::kName;
+  call.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
+    found |= field.is_written() && tensor.dtype == DType::kFloat8E4M3;
+  });
+  return found;
 }
 
 }  // namespace
@@ -37,6 +51,7 @@ void Activations::observe(const ObservedCall& observed) {
   observed.run();
   const std::string_view op = observed.call->name();
   providers.insert({std::string(op), observed.provider->name, observed.provider->kernel});
+  are_quantized = are_quantized || quantizes_activations(*observed.call);
   if (op.ends_with("topk_softmax") || op.starts_with("routed_")) {
     append_rows(experts[observed.layer.value_or(0)], observed, "topk_ids", step.num_tokens);
   }

@@ -23,6 +23,8 @@ class Activations final : public SequenceObserver {
   std::map<int, std::vector<float>> experts;
   /// If not, the run has stopped early.
   bool are_finite = true;
+  /// Whether a call has rounded activations to 8 bits, or has kept keys and values so.
+  bool are_quantized = false;
   /// The operators that ran, each with a provider's name and its kernel.
   std::set<std::array<std::string, 3>> providers;
 

@@ -11,7 +11,10 @@ import safetensors.torch
 import torch
 
 import tenon
-from support import FAMILIES, run_tenon, save_checkpoint
+from checkpoint_edits import edit_tensors
+from hybrids import save_hybrid
+from quantized_checkpoints import SCHEMES, CompressedTensors, quantize
+from support import FAMILIES, edit_json, run_tenon, save_checkpoint
 from tenon._cli import _app
 from tenon._verify.comparison import compare
 from tenon._verify.judges import Activations, Run
@@ -238,6 +241,41 @@ def test_the_first_call_that_is_not_finite_is_named(run, editable, judge, weight
     first = run("verify", "--model", editable, "--dtype", dtype, *judge)["first_bad"]
     assert (first["kind"], first["op"], first["layer"], first["step"]) == ("not_finite", "linear", layer, 0)
     assert cause in first["fault"]
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "flags", "cause"),
+    [
+        ("llama", "fp8-channel", ["--against=transformers", "--dtype=bfloat16"], "does not round activations"),
+        ("llama", None, ["--against=transformers", "--quantization=fp8"], "does not round activations"),
+        ("qwen3_moe", "w8a16", ["--against=transformers"], "quantised experts"),
+        ("llama", "gptq-8", ["--against=transformers"], "cannot compute gptq weights in float32"),
+        ("llama", "fp8-channel", ["--against=native.json", "--dtype=float32"], "compare with --dtype bfloat16"),
+        ("llama", None, ["--against=native.json", "--dtype=float32", "--kv-cache-dtype=fp8"], "--dtype bfloat16"),
+    ],
+)
+def test_a_judge_that_would_raise_a_false_alarm_is_refused(run, checkpoints, tmp_path, family, scheme, flags, cause):
+    model = quantize(checkpoints(family), tmp_path, SCHEMES[scheme]).folder if scheme else checkpoints(family)
+    (tmp_path / "native.json").write_text("{}")
+    with pytest.raises(ValueError, match=cause):
+        run("verify", "--model", model, "--max-tokens=2", *flags)
+
+
+def test_transformers_judges_nothing_that_it_cannot_load_whole(run, editable):
+    edit_tensors(editable, lambda all: all.update({"module.model.norm.weight": all.pop("model.norm.weight")}))
+    with pytest.raises(ValueError, match=r"Transformers finds no model\.norm\.weight"):
+        run("verify", "--model", editable, "--against=transformers", "--max-tokens=2")
+    edit_json(editable / "config.json", pad_token_id=10**6)
+    with pytest.raises(ValueError, match="Transformers cannot load"):
+        run("verify", "--model", editable, "--against=transformers", "--max-tokens=2")
+
+
+def test_transformers_judges_the_quantised_text_model_of_a_multimodal_checkpoint(run, tmp_path):
+    plain = save_hybrid(tmp_path / "plain", "qwen3_5")
+    scheme = CompressedTensors({"num_bits": 4, "strategy": "channel"})
+    scheme.config["ignore"] = ["lm_head", r"re:model\.visual", r"re:model\.language_model.*in_proj_[ab]$"]
+    model = quantize(plain, tmp_path, scheme).folder
+    assert run("verify", "--model", model, "--against=transformers", "--max-tokens=2")["ok"]
 
 
 def test_a_saved_call_never_overwrites_a_file(run, planted, checkpoint, tmp_path):

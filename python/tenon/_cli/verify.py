@@ -182,6 +182,7 @@ def _compare(subject: _Subject, max_tokens: int, against: str, page: Path | None
         logging.getLogger("tenon").warning(message)
         _check_calls(subject, max_tokens, _DEFAULT_SAVE, as_json=as_json)
         return False
+    judges.require_comparable(run, is_against_transformers=against == "transformers")
     _warn_of_unchecked(options, {(op, provider) for op, provider, _ in run.providers})
     providers = {"Providers under test": run.providers}
     tokens = [*subject.prompt, *run.token_ids[:-1]]

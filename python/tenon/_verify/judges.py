@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from tenon import _native
 
+_REMEDY = "compare with an ops.json instead"
+
 
 @dataclass(frozen=True)
 class Activations:
@@ -27,6 +29,7 @@ class Run:
     activations: Activations
     expert_layers: list[int]
     providers: list[tuple[str, str, str]]  # Each operator that ran, with a provider's name and its kernel.
+    quantizes_activations: bool = False
 
 
 class NotFiniteError(ValueError):
@@ -46,7 +49,8 @@ def run_tenon(options: _native.EngineOptions, prompt: Sequence[int], max_tokens:
     experts = [np.sort(rows(ids).astype(np.int64)) for ids in result["experts"].values()]
     activations = Activations(np.stack([rows(layer) for layer in result["layers"]]), rows(result["logits"]), experts)
     providers = [(op, provider, kernel) for op, provider, kernel in result["providers"]]
-    return Run(result["token_ids"], result["device"], result["dtype"], activations, list(result["experts"]), providers)
+    answer = (result["token_ids"], result["device"], result["dtype"])
+    return Run(*answer, activations, list(result["experts"]), providers, result["are_quantized"])
 
 
 def require_transformers() -> None:
@@ -54,13 +58,47 @@ def require_transformers() -> None:
         raise ValueError("--against transformers needs them installed: pip install torch transformers")
 
 
-def run_transformers(folder: Path, device: str, dtype: str, tokens: Sequence[int]) -> Activations:
+def require_comparable(run: Run, *, is_against_transformers: bool) -> None:
+    """Refuses a comparison in which a right run would be called faulty."""
+    if run.quantizes_activations and is_against_transformers:
+        raise ValueError(f"Transformers does not round activations to FP8 as Tenon does; {_REMEDY}")
+    if is_against_transformers and any(op.endswith("quantized_experts") for op, _, _ in run.providers):
+        raise ValueError(f"Transformers does not read quantised experts exactly; {_REMEDY}")
+    if run.quantizes_activations and run.dtype == "float32":
+        raise ValueError(
+            "this run rounds activations or its KV cache to 8 bits, where two right programs differ by far more than "
+            "float32's noise; compare with --dtype bfloat16, or leave out --against"
+        )
+
+
+def _load_in_transformers(folder: Path, dtype: str) -> Any:
     import torch  # noqa: PLC0415
     import transformers  # noqa: PLC0415
 
     transformers.logging.disable_progress_bar()
+    config, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    if method in ("awq", "gptq"):
+        raise ValueError(f"Transformers cannot compute {method} weights in float32; {_REMEDY}")
+    # A quantization_config lists modules by their names in the whole model.
+    needs_whole = method is not None and "text_config" in config
+    auto: Any = transformers.AutoModelForImageTextToText if needs_whole else transformers.AutoModelForCausalLM
+    try:
+        model, report = auto.from_pretrained(folder, dtype=getattr(torch, dtype), output_loading_info=True)
+    except Exception as error:
+        raise ValueError(f"Transformers cannot load {folder} ({type(error).__name__}: {error}); {_REMEDY}") from error
+    text_modules = (model.get_decoder(), model.get_output_embeddings())
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in text_modules)
+    if missing := sorted(name for name in report["missing_keys"] if name.startswith(prefixes)):
+        raise ValueError(f"Transformers finds no {missing[0]} in {folder}, and would make it up; {_REMEDY}")
+    return model
+
+
+def run_transformers(folder: Path, device: str, dtype: str, tokens: Sequence[int]) -> Activations:
+    import torch  # noqa: PLC0415
+
     place = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(place)
+    model = _load_in_transformers(folder, dtype).to(place)
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # Older releases choose SDPA, which ignores the cap.
     outputs: list[NDArray[np.float32]] = []
