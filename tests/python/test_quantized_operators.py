@@ -52,6 +52,14 @@ def test_cutlass_scaled_mm(rand, provider, of_a, of_b):
     assert_close(out, scaled(a, scale_a) @ scaled(b, scale_b) + bias)
 
 
+@pytest.mark.parametrize("outputs", [8, 64], ids=["as many as groups of 32", "more"])
+def test_cutlass_scaled_mm_takes_channel_scales_as_they_are_stored(rand, provider, outputs):
+    a, weight = rand(5, 256).to(FLOAT8), rand(outputs, 256).to(FLOAT8)
+    of_tokens, of_channels = torch.rand(5, 1) / 4, torch.rand(outputs, 1) / 4
+    out = ops.cutlass_scaled_mm(a, weight.T, of_tokens, of_channels, rand(1).dtype, provider=provider)
+    assert_close(out, (a.double() * of_tokens) @ (weight.double() * of_channels).T)
+
+
 def test_weight_only_linear_takes_the_tensors_of_compressed_tensors(rand, provider):
     x, bias, perm = rand(5, 256), rand(40), torch.randperm(256).int()
     stored, weight = WEIGHT_ONLY["w4a16"](rand(40, 256).float() / 16)

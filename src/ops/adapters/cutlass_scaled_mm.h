@@ -8,7 +8,8 @@ namespace tenon::adapters {
 struct CutlassScaledMm {
   static constexpr std::string_view kContract = R"(
     scaled_linear, with b [K, N] and scale_b transposed. So b must be column-major. A scale with fewer than two
-    dimensions is one for the whole tensor, or one for each row of a or column of b.
+    dimensions is one for the whole tensor, or one for each row of a or column of b. Unless a has groups, a
+    scale_b of [N, 1], as checkpoints store it, is also one for each column.
   )";
 
   Tensor a;
@@ -30,8 +31,10 @@ struct CutlassScaledMm {
   void decompose(CallSink& sink) const {
     Operand("b", b).has_rank(2);
     require(b.move_axis(0, 1).is_unit_last(), "b must be column-major, got strides {}", b.strides);
+    const bool has_groups = scale_a.rank() == 2 && scale_a.shape[1] > 1;
+    const bool is_as_stored = !has_groups && scale_b.shape == Dims{b.shape[1], 1};
     sink.call(ops::ScaledLinear{a, b.move_axis(0, 1), scale_a.rank() < 2 ? transposed(scale_a) : scale_a,
-                                transposed(scale_b), bias, out});
+                                is_as_stored ? scale_b : transposed(scale_b), bias, out});
   }
 
   void complete(Completion& make) {
