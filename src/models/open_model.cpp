@@ -51,12 +51,36 @@ std::vector<StoredTensor> without_unused(std::vector<StoredTensor> tensors, cons
   return tensors;
 }
 
+/// Layers may differ in their heads, so only the whole model can tell.
+bool can_split(const Family& family, const Settings& settings, int ranks) {
+  try {
+    family.build({settings, {.count = ranks}, [](const std::string& /*warning*/) {}});
+    return true;
+  } catch (const InvalidInput&) {
+    return false;
+  }
+}
+
+std::vector<int> possible_rank_counts(const Family& family, const Settings& settings) {
+  const int64_t num_heads = settings.size("num_attention_heads");
+  std::vector<int> counts;
+  for (int ranks = 1; ranks <= num_heads; ++ranks) {
+    if (num_heads % ranks == 0 && can_split(family, settings, ranks)) counts.push_back(ranks);
+  }
+  return counts;
+}
+
 std::unique_ptr<Model> build(const Family& family, Settings settings, const Quantization* quantization, Rank rank,
                              const Warn& warn, bool with_mtp = false, const StoredWeights* cache_scales = nullptr) {
   if (family.overflows_float16 && read_dtype(settings) == DType::kFloat16) {
     settings = settings.with("dtype", std::string(name_of(DType::kBFloat16)));
   }
-  return family.build({settings, rank, warn, quantization, with_mtp, cache_scales});
+  try {
+    return family.build({settings, rank, warn, quantization, with_mtp, cache_scales});
+  } catch (const InvalidInput& error) {
+    if (rank.count <= 1 || can_split(family, settings, rank.count) || !can_split(family, settings, 1)) throw;
+    refuse("{}; these sizes can: {}", error.what(), joined(possible_rank_counts(family, settings)));
+  }
 }
 
 std::string weight_name(std::string_view module) { return text("{}.weight", module); }

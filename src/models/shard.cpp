@@ -10,19 +10,6 @@ namespace {
 /// The fast kernels need aligned rows, which is worth some zeros in all but the narrowest shards.
 int64_t aligned(int64_t width) { return width < 256 ? width : round_up(width, 16); }
 
-void check_heads(int64_t num_heads, int64_t num_kv_heads, int ranks) {
-  const auto can_split = [&](int64_t count) {
-    return num_heads % count == 0 && (num_kv_heads % count == 0 || count % num_kv_heads == 0);
-  };
-  if (can_split(ranks)) return;
-  std::vector<int64_t> sizes;
-  for (int64_t count = 1; count <= num_heads; ++count) {
-    if (can_split(count)) sizes.push_back(count);
-  }
-  refuse("tensor_parallel_size={} cannot split the model's {} attention heads and {} KV heads; these sizes can: {}",
-         ranks, num_heads, num_kv_heads, joined(sizes));
-}
-
 }  // namespace
 
 Shard::Shard(Rank rank, int64_t granule) : rank_(rank), granule_(granule) {
@@ -42,7 +29,10 @@ Share Shard::cut_with_spare_zero(int64_t size) const {
 }
 
 Shard::Heads Shard::cut_heads(int64_t num_heads, int64_t num_kv_heads, int64_t head_dim) const {
-  check_heads(num_heads, num_kv_heads, rank_.count);
+  const int ranks = rank_.count;
+  require(num_heads % ranks == 0 && (num_kv_heads % ranks == 0 || ranks % num_kv_heads == 0),
+          "tensor_parallel_size={} cannot split a layer's {} attention heads and {} KV heads", ranks, num_heads,
+          num_kv_heads);
   const auto share_of = [&](int64_t count) {
     const int64_t width = ceil_div(count, rank_.count) * head_dim;
     return Share{rank_.index * count / rank_.count * head_dim, width, width};

@@ -26,8 +26,8 @@ class Shard {
     Share queries;
     Share keys;
   };
-  /// Heads stay whole, and ranks repeat KV heads if there are too few. Throws InvalidInput, with the numbers of ranks
-  /// that would do, if they cannot be split evenly.
+  /// Heads stay whole, and ranks repeat KV heads if there are too few. Throws InvalidInput if they cannot be split
+  /// evenly.
   Heads cut_heads(int64_t num_heads, int64_t num_kv_heads, int64_t head_dim) const;
 
   /// Replaces `partial` with its sum over the ranks.

@@ -207,6 +207,8 @@ def test_the_defaults_are_those_of_transformers(tmp_path, kind):
         {"linear_num_key_heads": 3},
         {"attn_output_gate": False},
         {"hidden_act": "gelu"},
+        {"output_gate_type": "sigmoid"},
+        {"norm_topk_prob": False},
         {"layer_types": ["sliding_attention"] * 3},
         {"num_hidden_layers": 1},
     ],
@@ -215,6 +217,12 @@ def test_the_defaults_are_those_of_transformers(tmp_path, kind):
 def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, changes):
     (name,) = changes
     assert name in refusal(tmp_path, {"model_type": "qwen3_5_moe_text"} | KINDS["qwen3_5_moe"] | changes)
+
+
+def test_the_suggested_numbers_of_ranks_suit_both_kinds_of_layer():
+    # Linear attention alone could also have 16 or 48, and full attention 12 or 24.
+    with pytest.raises(ValueError, match=r"size=3 cannot split .*these sizes can: 1, 2, 4, 8$"):
+        open_llm(ROOT / "benchmarks/qwen3.5-27b", load_format="dummy", skip_tokenizer_init=True, tensor_parallel_size=3)
 
 
 def test_a_decode_step_is_metered_with_one_read_and_one_write_of_each_state():

@@ -20,8 +20,10 @@ const Tensor* declare_convolution(const Scope& scope, const Dims& shape, const s
 }  // namespace
 
 LinearAttentionConfig read_linear_attention(const Settings& settings) {
-  const std::string activation = settings.word("hidden_act", "silu");
-  settings.refuse_if(activation != "silu" && activation != "swish", "hidden_act", "silu");
+  for (const char* key : {"hidden_act", "output_gate_type"}) {
+    const std::string activation = settings.word(key, "silu");
+    settings.refuse_if(activation != "silu" && activation != "swish", key, "silu");
+  }
   const LinearAttentionConfig config{
       .hidden_size = settings.size("hidden_size"),
       .num_key_heads = settings.size("linear_num_key_heads", {}, kMaxModuleCount),

@@ -25,11 +25,16 @@ AttentionConfig read_gated_attention(const Settings& settings) {
   return config;
 }
 
+ExpertsConfig read_renormalized_experts(const Settings& settings) {
+  settings.refuse_if(!settings.flag("norm_topk_prob", true), "norm_topk_prob", "this family with it true");
+  return read_experts(settings.with("norm_topk_prob", true));
+}
+
 /// Routed experts, and one more that every token passes through, scaled by a gate.
 class SharedAndRoutedExperts {
  public:
   SharedAndRoutedExperts(const Scope& scope, const Settings& settings)
-      : routed_(scope, read_experts(settings.with("norm_topk_prob", true))),
+      : routed_(scope, read_renormalized_experts(settings)),
         shared_(scope / "shared_expert", {.hidden_size = settings.size("hidden_size"),
                                           .intermediate_size = settings.size("shared_expert_intermediate_size")}),
         gate_(Projection::column_parallel(scope, settings.size("hidden_size"), {{"shared_expert_gate", 1}},
