@@ -32,6 +32,10 @@ bool is_past_last_layer(std::string_view name, int64_t num_layers) {
   return layer >= num_layers;
 }
 
+bool is_elsewhere(std::string_view name, int64_t num_layers) {
+  return is_other_head(name) || is_past_last_layer(name, num_layers);
+}
+
 /// AutoGPTQ saved a bias of zeros for each module that had none.
 bool is_idle_bias(const std::string& name, const StoredWeights& stored) {
   constexpr std::string_view kBias = ".bias";
@@ -42,8 +46,29 @@ bool is_idle_bias(const std::string& name, const StoredWeights& stored) {
   return bytes.find_first_not_of('\0') == std::string::npos;
 }
 
+bool is_scale(std::string_view name) {
+  return name.find("_scale") != std::string_view::npos || name.ends_with(".scales");
+}
+
+/// The weight that seems to be missing may be stored in a quantised form that is not read.
+void refuse_unread_form(const std::string& missing, const WeightTable& table, int64_t num_layers,
+                        const StoredWeights& stored) {
+  std::set<std::string> wanted;
+  for (const Weight& weight : table) {
+    for (const Weight::Part& part : weight.parts) {
+      for (const Recipe::Ingredient& each : weight.ingredients(part)) wanted.insert(bare_name(each.name));
+    }
+  }
+  for (const auto& [name, tensor] : stored.tensors()) {
+    require(!is_scale(name) || wanted.contains(name) || is_cache_scale(name) || is_elsewhere(name, num_layers),
+            "{}: tensor {} is missing, and {} is the scale of a quantised form that config.json does not describe or "
+            "that Tenon does not read",
+            tensor.source->file, missing, tensor.name);
+  }
+}
+
 [[noreturn]] void refuse_unused(const StoredTensor& tensor) {
-  require(tensor.name.find("_scale") == std::string::npos && !tensor.name.ends_with(".scales"),
+  require(!is_scale(tensor.name),
           "{}: tensor {} is a quantisation scale that config.json gives no use, and answers could be wrong without it",
           tensor.source->file, tensor.name);
   refuse("{}: tensor {} has no place in the model that the config describes, and answers could be wrong without it{}",
@@ -68,6 +93,7 @@ void match_weights(const WeightTable& table, int64_t num_layers, StoredWeights& 
     }
     for (const Weight::Part& part : weight.parts) {
       for (const auto& [name, shape, dtype] : weight.ingredients(part)) {
+        if (!stored.contains(name)) refuse_unread_form(name, table, num_layers, stored);
         stored.expect(name, shape, dtype);
         used.insert(bare_name(name));
       }
@@ -78,9 +104,9 @@ void match_weights(const WeightTable& table, int64_t num_layers, StoredWeights& 
   std::vector<std::string_view> cache_scales;
   for (const auto& [name, tensor] : stored.tensors()) {
     if (used.contains(name) || is_buffer(name) || is_idle_bias(name, stored)) continue;
-    const bool is_elsewhere = is_other_head(name) || is_past_last_layer(name, num_layers);
-    if (!is_elsewhere && !is_cache_scale(name)) refuse_unused(tensor);
-    (is_elsewhere ? passed_over : cache_scales).push_back(tensor.name);
+    const bool is_passed_over = is_elsewhere(name, num_layers);
+    if (!is_passed_over && !is_cache_scale(name)) refuse_unused(tensor);
+    (is_passed_over ? passed_over : cache_scales).push_back(tensor.name);
   }
   if (!cache_scales.empty()) {
     warn(text("{} scales such as {} are not used: they are for layers that keep a KV cache with kv_cache_dtype=\"fp8\"",

@@ -217,6 +217,11 @@ def test_other_ways_to_store_a_checkpoint_give_the_same_bits(quantized, copy_of)
     edit_tensors(by_autogptq, lambda tensors: tensors.update({"model.layers.1.mlp.up_proj.bias": torch.zeros(384)}))
     assert fingerprint(by_autogptq) == fingerprint(quantized("gptq").folder)
 
+    with_a_count_of_zeros = copy_of("w4a16")
+    sparsity = {"sparsity_config": {"format": "dense", "global_sparsity": 0.14, "sparsity_structure": "unstructured"}}
+    edit_json(with_a_count_of_zeros / "config.json", quantization_config=SCHEMES["w4a16"].config | sparsity)
+    assert fingerprint(with_a_count_of_zeros) == fingerprint(quantized("w4a16").folder)
+
     by_autofp8 = copy_of("fp8-static")
     edit_json(by_autofp8 / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
     smaller = {f"{Q_PROJ}.input_scale": torch.tensor(1e-4)}  # The keys and the values have the same input.
@@ -322,6 +327,11 @@ def with_group(scheme, **changes):
         ("qwen-fp8", {"activation_scheme": "static"}, ["input_scale", "is missing"]),
         ("w4a16", {"format": "nvfp4-pack-quantized"}, ["format", "nvfp4"]),
         ("w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, ["sparsity_config"]),
+        (
+            "w4a16",
+            {"quant_method": "awq", "format": "gemm"},
+            ["weight is missing", "weight_scale is the scale of a quantised form"],
+        ),
         ("w4a16", {"transform_config": {"config_groups": {}}}, ["transform_config"]),
         ("w4a16", {"kv_cache_scheme": FP8 | {"type": "int"}}, ['type "int"', "KV cache"]),
         ("w4a16", with_group("w4a16", weights={"num_bits": 2}), ["num_bits 2"]),
@@ -357,6 +367,12 @@ def test_a_bad_tensor_is_refused_by_name(copy_of, scheme, tensor, change, cause)
     folder = copy_of(scheme)
     edit_tensors(folder, lambda all: all.update({name: change(all.get(name))}) if change else all.pop(name))
     assert_refused(folder, name, cause)
+
+
+def test_experts_in_an_unknown_form_are_not_just_called_missing(copy_of):
+    folder = copy_of("w4a16")
+    edit_tensors(folder, functools.partial(stack_experts, suffixes=["_packed", "_scale", "_shape"]))
+    assert_refused(folder, "experts.down_proj_scale is the scale of a quantised form")
 
 
 def test_the_option_and_the_checkpoint_must_agree(plain, quantized, copy_of):

@@ -87,9 +87,12 @@ class CompressedTensors final : public ScaledQuantization {
  public:
   CompressedTensors(const Settings& config, const StoredWeights* stored)
       : ScaledQuantization(stored), ignored_(config.words("ignore")) {
-    for (const char* key : {"sparsity_config", "transform_config"}) {
-      config.refuse_if(!config.object(key).is_empty(), key, "compressed-tensors without it");
-    }
+    // The dense format only records how many of the weights happen to be zero.
+    const Settings sparsity = config.object("sparsity_config");
+    config.refuse_if(!sparsity.is_empty() && sparsity.word("format", "") != "dense", "sparsity_config",
+                     "weights that are stored densely");
+    config.refuse_if(!config.object("transform_config").is_empty(), "transform_config",
+                     "compressed-tensors without it");
     const Settings groups = config.object("config_groups");
     const Settings cache = config.object("kv_cache_scheme");
     if (!cache.is_empty()) check_cache_scheme(cache);
