@@ -26,6 +26,12 @@ tenon.provider("rms_norm", name="picky", device="{device}", supports=lambda: "is
     assert (picky["case"], picky["slot"], "is picky" in picky["declined"]) == (native["case"], 24, True)
 
 
+def test_the_longest_name_keeps_to_its_column():
+    name = "fused_sigmoid_gating_delta_rule_update"
+    *_, heading, row = run_tenon("bench", "ops", name, "--device=cpu", "--case=decode 1x1").stdout.splitlines()
+    assert row[: heading.index("case")] == f"{name}  "
+
+
 @pytest.mark.parametrize(
     ("flag", "cause"), [("--case=none", "nothing was timed"), ("--dtype=int8", "int8"), ("rmsnorm", "no operator")]
 )

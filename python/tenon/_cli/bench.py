@@ -14,7 +14,7 @@ from tenon._cli.options import EngineFlags, Model, with_flag_groups
 
 bench = typer.Typer(help="Measure speed beside the machine's limits.", no_args_is_help=True)
 AsJsonLines = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each figure.")]
-_COLUMNS = "{:<34}{:<34}{:<12}{:>12}{:>16}  {}"
+_COLUMNS = "{:<38}  {:<32}  {:<10}  {:>12}  {:>14}  {}"
 
 
 @bench.command()
