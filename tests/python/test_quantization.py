@@ -198,6 +198,50 @@ def test_fp8_at_load_is_the_dynamic_scheme_of_compressed_tensors(plain, tmp_path
     assert scores(generate(llm, random_prompts(200))[0]).tolist() == fingerprint(expected.folder)
 
 
+def with_stale_config(plain, folder, **changes):
+    shutil.copytree(plain, folder)
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    edit_json(folder / "config.json", quantization_config=config | changes)
+    return folder
+
+
+def fingerprint_with_fp8_option(folder):
+    return scores(generate(open_llm(folder, dtype="float32", quantization="fp8"), random_prompts(200))[0]).tolist()
+
+
+def test_fp8_at_load_quantises_plain_weights_under_a_stale_config(plain, tmp_path):
+    stale = with_stale_config(plain, tmp_path / "stale", modules_to_not_convert=["lm_head", "model.layers.0.mlp.gate"])
+    assert fingerprint_with_fp8_option(stale) == fingerprint_with_fp8_option(plain)
+    assert fingerprint_with_fp8_option(stale) != fingerprint(stale) == fingerprint(plain)
+
+
+@pytest.mark.parametrize("key", ["modules_to_not_convert", "ignored_layers"])
+def test_fp8_at_load_leaves_the_modules_that_a_stale_config_lists(plain, tmp_path, key):
+    scheme = CompressedTensors(FP8 | {"strategy": "channel"}, BY_TOKEN, torch.float32)
+    expected = quantize(plain, tmp_path, scheme, rf"(?!{Q_PROJ}|.*\.experts\.){PROJECTIONS}")
+    stale = with_stale_config(plain, tmp_path / "stale", **{key: [Q_PROJ, "model.layers.0.mlp.experts"]})
+    assert fingerprint_with_fp8_option(stale) == fingerprint(expected.folder)
+
+
+@pytest.mark.parametrize("entry", ["model.layers.0.mlp.experts.2", "model.layers.*.self_attn"])
+def test_fp8_at_load_refuses_a_list_that_it_cannot_follow(plain, tmp_path, entry):
+    stale = with_stale_config(plain, tmp_path / "stale", modules_to_not_convert=[entry])
+    with pytest.raises(ValueError, match=f"quantization is 'fp8'.*modules_to_not_convert.*{re.escape(entry)}"):
+        open_llm(stale, quantization="fp8")
+
+
+def test_fp8_at_load_refuses_a_scale_beside_a_plain_weight(plain, tmp_path):
+    stale = with_stale_config(plain, tmp_path / "stale")
+    edit_tensors(stale, lambda tensors: tensors.update({f"{Q_PROJ}.weight_scale_inv": torch.ones(2, 2)}))
+    with pytest.raises(ValueError, match=f"{Q_PROJ}.weight_scale_inv"):
+        open_llm(stale, quantization="fp8")
+
+
+def test_the_fp8_option_changes_nothing_in_a_partly_quantised_checkpoint(plain, tmp_path):
+    folder = quantize(plain, tmp_path, SCHEMES["qwen-fp8"], Q_PROJ).folder
+    assert fingerprint_with_fp8_option(folder) == fingerprint(folder)
+
+
 def stack_experts(tensors, suffixes):
     parent = "model.layers.0.mlp.experts"
     for suffix in suffixes:

@@ -40,11 +40,14 @@ void unstack_experts(StoredWeights& stored, int64_t block_rows) {
   }
 }
 
+const char* key_of_skipped(const Settings& config) {
+  return config.has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert";
+}
+
 class Fp8 final : public ScaledQuantization {
  public:
   Fp8(const Settings& config, StoredWeights* stored)
-      : ScaledQuantization(stored),
-        skipped_(config.words(config.has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert")) {
+      : ScaledQuantization(stored), skipped_(config.words(key_of_skipped(config))) {
     read_choice(config, "fmt", {"e4m3"});
     read_choice(config, "scale_fmt", {"float"});
     const bool has_blocks = config.has("weight_block_size");
@@ -76,13 +79,16 @@ class Fp8 final : public ScaledQuantization {
 
 class Fp8AtLoad final : public ScaledQuantization {
  public:
-  explicit Fp8AtLoad(const StoredWeights* stored) : ScaledQuantization(stored) {}
+  Fp8AtLoad(const StoredWeights* stored, std::vector<std::string> skipped)
+      : ScaledQuantization(stored), skipped_(std::move(skipped)) {}
 
  private:
   std::optional<Layout> layout_of(const LinearModule& module) const override {
-    if (!is_usually_quantized(module)) return {};
+    if (!is_usually_quantized(module) || is_named_in(skipped_, module.name)) return {};
     return Layout{.input = InputScaling::kPerToken};
   }
+
+  std::vector<std::string> skipped_;
 };
 
 }  // namespace
@@ -91,6 +97,22 @@ std::unique_ptr<Quantization> open_fp8(const Settings& config, StoredWeights* st
   return std::make_unique<Fp8>(config, stored);
 }
 
-std::unique_ptr<Quantization> fp8_at_load(const StoredWeights* stored) { return std::make_unique<Fp8AtLoad>(stored); }
+std::unique_ptr<Quantization> fp8_at_load(const StoredWeights* stored) {
+  return std::make_unique<Fp8AtLoad>(stored, std::vector<std::string>{});
+}
+
+std::unique_ptr<Quantization> fp8_at_load(const Settings& config, const StoredWeights& stored) {
+  const char* key = key_of_skipped(config);
+  std::vector<std::string> skipped = config.words(key);
+  for (const std::string& name : skipped) {
+    // A layer's experts are quantised as one, and is_named_in reads no patterns.
+    require(
+        name.find("experts.") == std::string::npos && name.find_first_of(R"(*+?|^$\[({)") == std::string::npos,
+        "quantization is 'fp8', but {} in {} has '{}', and neither a pattern nor a part of a layer's experts can be "
+        "left plain while loading; change that list, or leave the option out",
+        key, config.file(), name);
+  }
+  return std::make_unique<Fp8AtLoad>(&stored, std::move(skipped));
+}
 
 }  // namespace tenon

@@ -28,6 +28,10 @@ void refuse_packed_weights(const StoredWeights& stored) {
   }
 }
 
+bool has_float8_tensors(const StoredWeights& stored) {
+  return std::ranges::any_of(stored.tensors(), [](const auto& named) { return named.second.type.starts_with("F8"); });
+}
+
 }  // namespace
 
 std::unique_ptr<Quantization> open_quantization(const Settings& settings, std::string_view option,
@@ -50,6 +54,8 @@ std::unique_ptr<Quantization> open_quantization(const Settings& settings, std::s
   // vLLM's awq_marlin and gptq_marlin name a kernel as well, which changes nothing here.
   require(option.empty() || option == name || option == name + "_marlin",
           "quantization is '{}', but the checkpoint is quantised with {}; leave the option out", option, name);
+  // A checkpoint that was widened and saved again may keep its config.
+  if (option == "fp8" && stored != nullptr && !has_float8_tensors(*stored)) return fp8_at_load(config, *stored);
   return method->open(config, stored);
 }
 

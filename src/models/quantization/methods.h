@@ -22,6 +22,8 @@ std::unique_ptr<Quantization> open_gguf(const Settings& settings, const StoredWe
 
 /// Quantises plain weights as they load.
 std::unique_ptr<Quantization> fp8_at_load(const StoredWeights* stored);
+/// The same under a stale `config` of the method fp8, of which only the list of modules to leave plain counts.
+std::unique_ptr<Quantization> fp8_at_load(const Settings& config, const StoredWeights& stored);
 
 /// A group_size, with 0 for the -1 that stands for a whole row.
 int64_t read_group_size(const Settings& config, int64_t fallback);
