@@ -12,6 +12,8 @@ from tenon._speculation import native_speculation
 FilePath = str | os.PathLike[str]
 
 DETERMINISTIC_HELP = "Use only batch-invariant kernels. On by default where they are also the fastest."
+KV_CACHE_DTYPE_HELP = "auto, or fp8 for a KV cache of one byte a value."
+QUANTIZATION_HELP = "fp8 quantises plain weights as they load. A quantised checkpoint needs no option."
 
 # vLLM's names for other readers of the same files.
 _SAME_FORMATS = {"hf": "auto"} | dict.fromkeys(["fastsafetensors", "instanttensor", "runai_streamer"], "safetensors")
@@ -57,10 +59,8 @@ class EngineOptions:
     ] = 1
     skip_tokenizer_init: Annotated[bool, Flag("Take and give token ids only.")] = False
     load_format: Annotated[str, Flag("auto, or dummy for seeded random weights.")] = "auto"
-    kv_cache_dtype: Annotated[str, Flag("auto, or fp8 for a KV cache of one byte a value.")] = "auto"
-    quantization: Annotated[
-        str | None, Flag("fp8 quantises plain weights as they load. A quantised checkpoint needs no option.")
-    ] = None
+    kv_cache_dtype: Annotated[str, Flag(KV_CACHE_DTYPE_HELP)] = "auto"
+    quantization: Annotated[str | None, Flag(QUANTIZATION_HELP)] = None
     seed: Annotated[int | None, Flag("Seeds sampling and dummy weights. Without it, each run draws afresh.")] = None
     ops: Annotated[Selection, Flag("An ops.json that chooses providers.", kind=str)] = None
     plugins: Annotated[

@@ -71,6 +71,15 @@ def test_the_lowest_allowed_slot_runs_unless_another_is_preferred(explain):
     ]
 
 
+@pytest.mark.parametrize(
+    ("flag", "sign"), [("--quantization=fp8", "scaled_linear"), ("--kv-cache-dtype=fp8", "a float8 cache")]
+)
+def test_explain_shows_the_plans_of_fp8_weights_and_of_an_fp8_cache(checkpoint, flag, sign):
+    command = ["explain", checkpoint, "--device=cpu", "--dtype=bfloat16"]
+    assert sign in str(json_of(*command, flag))
+    assert sign not in str(json_of(*command))
+
+
 def test_naming_a_part_decomposes_only_the_fused_calls_that_hold_it(explain):
     def fused(calls):
         return {tuple(call["parts"]) for call in calls if call["parts"]}

@@ -7,13 +7,14 @@ import typer
 
 from tenon import _native
 from tenon._arguments import assign, assign_selection
-from tenon._options import DETERMINISTIC_HELP
+from tenon._options import DETERMINISTIC_HELP, KV_CACHE_DTYPE_HELP, QUANTIZATION_HELP
 from tenon._providers.plugins import load_plugins
 from tenon._text.printable import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Deterministic = Annotated[bool | None, typer.Option("--deterministic/--no-deterministic", help=DETERMINISTIC_HELP)]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda (or nvidia) or metax.")]
+KvCacheDtype = Annotated[str, typer.Option(help=KV_CACHE_DTYPE_HELP)]
 Operators = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="All operators by default.")]
 Plugins = Annotated[list[str] | None, typer.Option("--plugin", help="A .py or .so file of providers. May be repeated.")]
 Providers = Annotated[
@@ -22,6 +23,7 @@ Providers = Annotated[
         "--provider", help="A name or slot. May be repeated. By default: native, plug-ins, and libraries in --ops."
     ),
 ]
+Quantization = Annotated[str, typer.Option(help=QUANTIZATION_HELP)]
 SelectionFile = Annotated[str | None, typer.Option("--ops", help="An ops.json that chooses providers.")]
 
 

@@ -9,7 +9,17 @@ import typer
 from tenon import _native
 from tenon._arguments import assign, assign_selection
 from tenon._checkpoint.hub import find_model
-from tenon._cli.common import AsJson, Deterministic, Device, Plugins, SelectionFile, open_inventory, print_table
+from tenon._cli.common import (
+    AsJson,
+    Deterministic,
+    Device,
+    KvCacheDtype,
+    Plugins,
+    Quantization,
+    SelectionFile,
+    open_inventory,
+    print_table,
+)
 from tenon._providers import modules
 from tenon._providers.plugins import load_plugins_for_model
 
@@ -53,6 +63,8 @@ def explain(
     selection: SelectionFile = None,
     plugins: Plugins = None,
     block_size: Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")] = None,
+    quantization: Quantization = "",
+    kv_cache_dtype: KvCacheDtype = "auto",
     tensor_parallel_size: Annotated[
         int, typer.Option("--tensor-parallel-size", "--tp", help="Show one of this many ranks.")
     ] = 1,
@@ -66,6 +78,8 @@ def explain(
         device=device,
         dtype=dtype,
         block_size=block_size,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
         tensor_parallel_size=tensor_parallel_size,
         strict=strict,
         deterministic=deterministic,

@@ -13,7 +13,16 @@ from tqdm import tqdm
 from tenon import _native
 from tenon._arguments import assign, assign_selection, token_ids
 from tenon._checkpoint.hub import find_model, is_adapter
-from tenon._cli.common import AsJson, Deterministic, Device, Plugins, SelectionFile, print_table
+from tenon._cli.common import (
+    AsJson,
+    Deterministic,
+    Device,
+    KvCacheDtype,
+    Plugins,
+    Quantization,
+    SelectionFile,
+    print_table,
+)
 from tenon._cli.options import Model
 from tenon._cli.prompting import parse_token_ids
 from tenon._providers.plugins import load_plugins_for_model
@@ -63,8 +72,8 @@ def verify(
     plugins: Plugins = None,
     block_size: Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")] = None,
     load_format: Annotated[str, typer.Option(help="auto, or dummy for seeded random weights.")] = "auto",
-    quantization: Annotated[str, typer.Option(help="fp8 quantises plain weights as they load.")] = "",
-    kv_cache_dtype: Annotated[str, typer.Option(help="auto, or fp8 for a KV cache of one byte a value.")] = "auto",
+    quantization: Quantization = "",
+    kv_cache_dtype: KvCacheDtype = "auto",
     skip_tokenizer_init: Annotated[
         bool, typer.Option("--skip-tokenizer-init", help="The prompt is token ids.")
     ] = False,
