@@ -50,7 +50,9 @@ SpeculationSettings SpeculationSettings::of(const SpeculativeConfig& config) {
   std::ranges::sort(rows);
   int64_t wanted = method == Method::kNgram ? kDefaultLookupDrafts : kDefaultModelDrafts;
   if (!rows.empty()) wanted = std::ranges::max(rows, {}, [](const auto& row) { return row[2]; })[2];
-  wanted = key_in_range("num_speculative_tokens", config.num_speculative_tokens.value_or(wanted), 0, kMostDrafts);
+  wanted = config.num_speculative_tokens
+               ? key_in_range("num_speculative_tokens", *config.num_speculative_tokens, 0, kMostDrafts)
+               : key_in_range("a count in num_speculative_tokens_per_batch_size", wanted, 0, kMostDrafts);
   for (int64_t previous = 0; auto& [first, last, drafts] : rows) {
     require((previous == 0 ? first == 1 : first > previous) && last >= first && drafts >= 0,
             "speculative_config: num_speculative_tokens_per_batch_size must have ranges that start at 1 and do not "

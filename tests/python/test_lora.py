@@ -33,6 +33,7 @@ from support import (
 
 SCORED = tenon.SamplingParams(temperature=0, ignore_eos=True, logprobs=0, prompt_logprobs=0, max_tokens=12)
 GREEDY = replace(SCORED, prompt_logprobs=None)
+DENSE_PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 
 
 @pytest.fixture(scope="module")
@@ -245,3 +246,36 @@ def test_what_cannot_be_applied_is_refused_by_name_and_harms_nothing(checkpoint,
     assert run(llm, "a", good)[0].finished
     with pytest.raises(ValueError, match="needs enable_lora"):
         run(open_llm(checkpoint), "a", good)
+
+
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"target_modules": ["q_proj"]},
+        {"target_modules": ["proj", "q_proj"]},
+        {"target_modules": r".*\.q_proj"},
+        {"target_modules": r".*_proj"},
+        {"target_modules": "all-linear"},
+        {"target_modules": r"(?:.*?(?:language|text).*?(?:attn|mlp).*?_proj.*?)|(?:\bmodel\.layers\.[\d]{1,}\..*j)"},
+        {"exclude_modules": ["layers.0.mlp.up_proj"]},
+        {"exclude_modules": r".*\.1\.mlp.*"},
+        {"exclude_modules": ["p_proj", "lm_head"]},
+        {"layers_to_transform": 0, "target_modules": DENSE_PROJECTIONS},
+        {"layers_to_transform": [], "target_modules": DENSE_PROJECTIONS},
+        {"layers_to_transform": list(range(20)), "target_modules": DENSE_PROJECTIONS},
+    ],
+)
+def test_an_edited_config_is_refused_where_peft_would_drop_tensors(checkpoint, tmp_path, edit):
+    def count_adapted():
+        return sum("lora_A" in name for name, _ in open_adapted(checkpoint, tmp_path).named_parameters())
+
+    save_adapter(tmp_path, checkpoint)
+    saved = count_adapted()
+    edit_json(tmp_path / "adapter_config.json", **edit)
+    llm, lora = open_llm(checkpoint, enable_lora=True), LoRARequest("edited", 1, tmp_path)
+    if count_adapted() == saved:
+        assert run(llm, "a", lora)[0].finished
+    else:
+        with pytest.raises(ValueError, match=f"but {next(iter(edit))} in adapter_config.json leaves"):
+            run(llm, "a", lora)

@@ -182,6 +182,7 @@ def test_lookup_is_the_default_only_where_it_can_change_nothing(checkpoint, devi
         ({"num_speculative_tokens": 65}, "num_speculative_tokens must be 0 to 64"),
         ({"num_speculative_tokens": "3"}, "num_speculative_tokens has the wrong type"),
         ({"num_speculative_tokens_per_batch_size": [(2, 4, 1)]}, "start at 1"),
+        ({"num_speculative_tokens_per_batch_size": [(1, 4, 100)]}, "per_batch_size must be 0 to"),
         ({"num_speculative_tokens_per_batch_size": [(1, 4, 1), (4, 5, 1)]}, "do not overlap"),
         ({"draft_tensor_parallel_size": 2, "tree": 1}, "does not support draft_tensor_parallel_size, tree"),
         ({"model": "/no/drafter"}, "/no/drafter does not exist"),

@@ -100,6 +100,9 @@ class AdapterReader {
     const StoredTensor& tensor = stored_.at(a);
     std::string name = tensor.name.substr(0, tensor.name.rfind(".lora_A."));
     if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
+    if (const auto setting = config_.setting_that_omits(name)) {
+      refuse("{} adapts {}, but {} in adapter_config.json leaves that module out", tensor.source->file, name, *setting);
+    }
     const int64_t rank = config_.rank(name);
     require(rank <= target_->settings.max_lora_rank, "{}: {} has rank {}, but max_lora_rank is {}", tensor.source->file,
             name, rank, target_->settings.max_lora_rank);

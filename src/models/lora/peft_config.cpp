@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cmath>
 
 #include "checkpoint/settings.h"
@@ -15,7 +16,7 @@ namespace {
 constexpr int64_t kLargestPeftConfig = 1 << 20;
 constexpr size_t kMostPeftPatterns = 4096;
 
-/// Those that are read below, then those that matter only in training or only say which tensors the file holds.
+/// Those that are read below, then those that matter only in training.
 constexpr auto kKnownPeftSettings = std::to_array<std::string_view>({"peft_type",
                                                                      "task_type",
                                                                      "r",
@@ -25,15 +26,15 @@ constexpr auto kKnownPeftSettings = std::to_array<std::string_view>({"peft_type"
                                                                      "use_rslora",
                                                                      "bias",
                                                                      "init_lora_weights",
+                                                                     "target_modules",
+                                                                     "exclude_modules",
+                                                                     "layers_to_transform",
                                                                      "auto_mapping",
                                                                      "base_model_name_or_path",
                                                                      "revision",
                                                                      "peft_version",
                                                                      "inference_mode",
                                                                      "runtime_config",
-                                                                     "target_modules",
-                                                                     "exclude_modules",
-                                                                     "layers_to_transform",
                                                                      "layers_pattern",
                                                                      "lora_dropout",
                                                                      "fan_in_fan_out",
@@ -70,7 +71,7 @@ void refuse_peft_variants(const Json& json, const Settings& config) {
 }
 
 /// As PEFT matches it: the pattern must cover the name from a dot, or from its start, to its end.
-std::function<bool(const std::string&)> module_matcher(const std::string& pattern, const std::string& origin) {
+PeftConfig::Matcher module_matcher(const std::string& pattern, const std::string& origin) {
   if (pattern.find_first_of("\\^$|?*+()[]{}") != std::string::npos) {
     return compile_regex(text("(.*\\.)?({})$", pattern), origin);
   }
@@ -82,6 +83,30 @@ std::function<bool(const std::string&)> module_matcher(const std::string& patter
            std::ranges::equal(pattern, std::string_view(module).substr(start),
                               [](char wanted, char found) { return wanted == '.' || wanted == found; });
   };
+}
+
+/// A list holds the ends of names, and a string is a pattern for the whole name. Null if the setting cannot be checked.
+PeftConfig::Matcher read_modules(const Json& json, const Settings& config, const char* key) {
+  if (!config.has(key)) return nullptr;
+  if (json[key].is_string()) {
+    const std::string pattern = text("({})$", config.word(key));
+    if (config.word(key) == "all-linear" || !is_cheap_regex(pattern)) return nullptr;
+    return compile_regex(pattern, text("{}: {}", config.file(), key));
+  }
+  return [ends = config.words(key)](const std::string& module) {
+    return std::ranges::any_of(ends, [dotted = "." + module](const std::string& end) {
+      return dotted.size() > end.size() && dotted.ends_with(end) && dotted[dotted.size() - end.size() - 1] == '.';
+    });
+  };
+}
+
+/// The first number in a module's name.
+std::optional<int64_t> layer_of(const std::string& module) {
+  for (size_t dot = module.find('.'); dot != std::string::npos; dot = module.find('.', dot + 1)) {
+    int64_t layer = 0;
+    if (std::from_chars(&module[dot + 1], module.data() + module.size(), layer).ec == std::errc()) return layer;
+  }
+  return {};
 }
 
 /// `read(settings, key)` gives one value.
@@ -124,6 +149,20 @@ PeftConfig::PeftConfig(const std::filesystem::path& file) {
   alpha_ = read_patterned(config, source, "lora_alpha", "alpha_pattern",
                           [](const Settings& from, const char* key) { return from.positive_or(key, 0); });
   use_rslora_ = config.flag("use_rslora");
+  is_target_ = read_modules(json, config, "target_modules");
+  is_excluded_ = read_modules(json, config, "exclude_modules");
+  if (config.has("layers_to_transform") && config.has("target_modules") && json["target_modules"].is_array()) {
+    layers_ = config.integers("layers_to_transform");
+    targets_in_any_layer_ = config.words("target_modules");
+  }
+}
+
+std::optional<std::string_view> PeftConfig::setting_that_omits(const std::string& module) const {
+  if (is_excluded_ && is_excluded_(module)) return "exclude_modules";
+  if (is_target_ && !is_target_(module)) return "target_modules";
+  if (layers_.empty() || std::ranges::count(targets_in_any_layer_, module) > 0) return {};
+  if (std::ranges::count(layers_, layer_of(module)) == 0) return "layers_to_transform";
+  return {};
 }
 
 double PeftConfig::Patterned::of(const std::string& module) const {

@@ -17,8 +17,10 @@ size_t occurrences(const std::string& pattern, std::string_view part) {
   return count;
 }
 
-/// Counted repeats multiply the automaton's states, and lookaheads its time.
-bool is_cheap(const std::string& pattern) {
+}  // namespace
+
+// Counted repeats multiply the automaton's states, and lookaheads its time.
+bool is_cheap_regex(const std::string& pattern) {
   const size_t brace = pattern.find('{');
   const bool repeats_little =
       brace == std::string::npos || (occurrences(pattern, "{") == 1 && pattern.find('}', brace) <= brace + 4 &&
@@ -27,8 +29,6 @@ bool is_cheap(const std::string& pattern) {
          occurrences(pattern, "(?=") + occurrences(pattern, "(?!") <= kMostLookaheads;
 }
 
-}  // namespace
-
 bool is_named_in(const std::vector<std::string>& names, const std::string& module) {
   const std::string dotted = text(".{}.", bare_name(module));
   return std::ranges::any_of(
@@ -36,7 +36,7 @@ bool is_named_in(const std::vector<std::string>& names, const std::string& modul
 }
 
 std::function<bool(const std::string&)> compile_regex(const std::string& pattern, std::string_view origin) {
-  require(is_cheap(pattern), "{}: the pattern '{:.80}' is too long, or has too many lookaheads or counts", origin,
+  require(is_cheap_regex(pattern), "{}: the pattern '{:.80}' is too long, or has too many lookaheads or counts", origin,
           pattern);
   try {
     // libstdc++ then does not backtrack.
