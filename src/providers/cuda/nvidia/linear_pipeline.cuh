@@ -235,7 +235,7 @@ class Producer {
 
 /// The most tokens for a block of linear_streaming_kernel. Above 64 it has its SM alone, which only a long span repays.
 inline int widest_streaming_block(const Spans& spans) {
-  constexpr int kLongSpanSteps = 16;
+  constexpr int kLongSpanSteps = 11;
   return spans.steps >= kLongSpanSteps ? 256 : 64;
 }
 
