@@ -319,7 +319,7 @@ void bind_engine(nb::module_& module) {
   module.def("are_token_ids", &are_token_ids);
   module.def("choose_gpu", [] { return choose_gpu().visible_devices; });
   module.def("follow", &follow, WithoutGil());
-  module.def("await_tensors", &await_tensors);
+  module.def("await_tensor", &await_tensor);
   module.def("host_copy", &host_copy);
   module.def("host_threads", [] { return host_threads(); });
   module.def("launched_rank", [] {

@@ -40,14 +40,9 @@ NewWeights::NewWeights(const nb::list& pairs, std::string_view engine_device) {
   }
 }
 
-std::vector<uintptr_t> await_tensors(const nb::list& pairs) {
-  std::vector<uintptr_t> addresses;
-  for (const nb::handle pair : pairs) {
-    ForeignTensors owner;
-    const Tensor tensor = borrow_written(owner, nb::cast<std::string>(pair[0]), pair[1]);
-    addresses.push_back(reinterpret_cast<uintptr_t>(tensor.data()));
-  }
-  return addresses;
+uintptr_t await_tensor(const std::string& name, nb::handle tensor) {
+  ForeignTensors owner;
+  return reinterpret_cast<uintptr_t>(borrow_written(owner, name, tensor).data());
 }
 
 nb::tuple host_copy(const std::string& name, nb::handle tensor) {

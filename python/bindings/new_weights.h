@@ -19,8 +19,8 @@ class NewWeights {
   std::vector<Buffer> copies_;
 };
 
-/// Waits for the current streams of the tensors' libraries, and returns the tensors' addresses.
-std::vector<uintptr_t> await_tensors(const nb::list& pairs);
+/// Waits for the current stream of the tensor's library, and returns the tensor's address.
+uintptr_t await_tensor(const std::string& name, nb::handle tensor);
 /// A tensor in a form that can be pickled: its bytes, its dtype and its shape.
 nb::tuple host_copy(const std::string& name, nb::handle tensor);
 

@@ -11,8 +11,8 @@ from support import assert_right_in_float32, generate, open_judge, open_llm, ran
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 
 
-def fingerprint(model, dtype="float32"):
-    return scores(generate(open_llm(model, dtype=dtype), random_prompts(200))[0]).tolist()
+def fingerprint(model, dtype="float32", **options):
+    return scores(generate(open_llm(model, dtype=dtype, **options), random_prompts(200))[0]).tolist()
 
 
 def assert_right(folder, device="cpu", **options):

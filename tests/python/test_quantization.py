@@ -205,14 +205,10 @@ def with_stale_config(plain, folder, **changes):
     return folder
 
 
-def fingerprint_with_fp8_option(folder):
-    return scores(generate(open_llm(folder, dtype="float32", quantization="fp8"), random_prompts(200))[0]).tolist()
-
-
 def test_fp8_at_load_quantises_plain_weights_under_a_stale_config(plain, tmp_path):
     stale = with_stale_config(plain, tmp_path / "stale", modules_to_not_convert=["lm_head", "model.layers.0.mlp.gate"])
-    assert fingerprint_with_fp8_option(stale) == fingerprint_with_fp8_option(plain)
-    assert fingerprint_with_fp8_option(stale) != fingerprint(stale) == fingerprint(plain)
+    assert fingerprint(stale, quantization="fp8") == fingerprint(plain, quantization="fp8")
+    assert fingerprint(stale, quantization="fp8") != fingerprint(stale) == fingerprint(plain)
 
 
 @pytest.mark.parametrize("key", ["modules_to_not_convert", "ignored_layers"])
@@ -220,7 +216,7 @@ def test_fp8_at_load_leaves_the_modules_that_a_stale_config_lists(plain, tmp_pat
     scheme = CompressedTensors(FP8 | {"strategy": "channel"}, BY_TOKEN, torch.float32)
     expected = quantize(plain, tmp_path, scheme, rf"(?!{Q_PROJ}|.*\.experts\.){PROJECTIONS}")
     stale = with_stale_config(plain, tmp_path / "stale", **{key: [Q_PROJ, "model.layers.0.mlp.experts"]})
-    assert fingerprint_with_fp8_option(stale) == fingerprint(expected.folder)
+    assert fingerprint(stale, quantization="fp8") == fingerprint(expected.folder)
 
 
 @pytest.mark.parametrize("entry", ["model.layers.0.mlp.experts.2", "model.layers.*.self_attn"])
@@ -239,7 +235,7 @@ def test_fp8_at_load_refuses_a_scale_beside_a_plain_weight(plain, tmp_path):
 
 def test_the_fp8_option_changes_nothing_in_a_partly_quantised_checkpoint(plain, tmp_path):
     folder = quantize(plain, tmp_path, SCHEMES["qwen-fp8"], Q_PROJ).folder
-    assert fingerprint_with_fp8_option(folder) == fingerprint(folder)
+    assert fingerprint(folder, quantization="fp8") == fingerprint(folder)
 
 
 def stack_experts(tensors, suffixes):

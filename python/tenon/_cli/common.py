@@ -12,8 +12,10 @@ from tenon._providers.plugins import load_plugins
 from tenon._text.printable import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+BlockSize = Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")]
 Deterministic = Annotated[bool | None, typer.Option("--deterministic/--no-deterministic", help=DETERMINISTIC_HELP)]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda (or nvidia) or metax.")]
+Dtype = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
 KvCacheDtype = Annotated[str, typer.Option(help=KV_CACHE_DTYPE_HELP)]
 Operators = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="All operators by default.")]
 Plugins = Annotated[list[str] | None, typer.Option("--plugin", help="A .py or .so file of providers. May be repeated.")]

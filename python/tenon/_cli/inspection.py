@@ -11,8 +11,10 @@ from tenon._arguments import assign, assign_selection
 from tenon._checkpoint.hub import find_model
 from tenon._cli.common import (
     AsJson,
+    BlockSize,
     Deterministic,
     Device,
+    Dtype,
     KvCacheDtype,
     Plugins,
     Quantization,
@@ -59,10 +61,10 @@ def build(library: Annotated[str, typer.Argument(help="The library's provider na
 def explain(
     model: Annotated[str, typer.Option(help="The same as MODEL, a folder or hub name. Only its config is read.")],
     device: Device = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    dtype: Dtype = "auto",
     selection: SelectionFile = None,
     plugins: Plugins = None,
-    block_size: Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")] = None,
+    block_size: BlockSize = None,
     quantization: Quantization = "",
     kv_cache_dtype: KvCacheDtype = "auto",
     tensor_parallel_size: Annotated[

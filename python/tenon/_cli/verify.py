@@ -15,8 +15,10 @@ from tenon._arguments import assign, assign_selection, token_ids
 from tenon._checkpoint.hub import find_model, is_adapter
 from tenon._cli.common import (
     AsJson,
+    BlockSize,
     Deterministic,
     Device,
+    Dtype,
     KvCacheDtype,
     Plugins,
     Quantization,
@@ -67,10 +69,10 @@ def verify(
         typer.Option(help=f"Where a wrong call's tensors go; {_DEFAULT_SAVE} by default. No file is overwritten."),
     ] = None,
     device: Device = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    dtype: Dtype = "auto",
     selection: SelectionFile = None,
     plugins: Plugins = None,
-    block_size: Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")] = None,
+    block_size: BlockSize = None,
     load_format: Annotated[str, typer.Option(help="auto, or dummy for seeded random weights.")] = "auto",
     quantization: Quantization = "",
     kv_cache_dtype: KvCacheDtype = "auto",

@@ -143,7 +143,7 @@ def _listed_pairs(named_tensors: NamedTensors) -> list[tuple[str, object]]:
 def _address_of_values(name: str, tensor: Any) -> int:
     """Waits until they have been written."""
     try:
-        (address,) = _native.await_tensors([(name, tensor)])
+        address = _native.await_tensor(name, tensor)
     except (BufferError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]  # PyTorch adds its C++ stack.
         raise ValueError(f"update_weights: {name} cannot be read through DLPack: {reason}") from None

@@ -93,10 +93,10 @@ PeftConfig::Matcher read_modules(const Json& json, const Settings& config, const
     if (config.word(key) == "all-linear" || !is_cheap_regex(pattern)) return nullptr;
     return compile_regex(pattern, text("{}: {}", config.file(), key));
   }
-  return [ends = config.words(key)](const std::string& module) {
-    return std::ranges::any_of(ends, [dotted = "." + module](const std::string& end) {
-      return dotted.size() > end.size() && dotted.ends_with(end) && dotted[dotted.size() - end.size() - 1] == '.';
-    });
+  std::vector<std::string> ends = config.words(key);
+  for (std::string& end : ends) end = text(".{}", end);
+  return [ends](const std::string& module) {
+    return std::ranges::any_of(ends, [dotted = "." + module](const std::string& end) { return dotted.ends_with(end); });
   };
 }
 
