@@ -154,6 +154,8 @@ def save_scripted_model(folder, scripts=SCRIPTS):
     model.model.embed_tokens.weight.copy_(torch.eye(size))
     model.lm_head.weight.copy_(torch.eye(size)[:, [successors.get(one, token("z")) for one in range(size)]])
     model.lm_head.weight[[*map(token, ["<", "[", "<think>", "\n"])]] -= 0.25  # Under a mask, it would think or pad.
+    # A request with n > 1 samples. With half this lead, one token in 50,000 would stray from the script.
+    model.model.norm.weight.fill_(2)
     model.save_pretrained(folder)
     edit_json(folder / "generation_config.json", do_sample=False)
     return folder
