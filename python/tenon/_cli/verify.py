@@ -181,7 +181,7 @@ def _compare(subject: _Subject, max_tokens: int, against: str, page: Path | None
 
     options = subject.options
     if against == "transformers":
-        judges.require_transformers()
+        judges.require_transformers(options.model)
     elif not Path(against).is_file():
         raise ValueError(f"--against takes 'transformers' or an ops.json, and {against} is no file")
     if len(subject.prompt) + max_tokens <= LEAST_POSITIONS:

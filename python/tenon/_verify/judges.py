@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenon import _native
+from tenon._files import read_optional_json
 
 _REMEDY = "compare with an ops.json instead"
 
@@ -53,7 +54,15 @@ def run_tenon(options: _native.EngineOptions, prompt: Sequence[int], max_tokens:
     return Run(*answer, activations, list(result["experts"]), providers, result["are_quantized"])
 
 
-def require_transformers() -> None:
+def _quant_method(config: dict[str, Any]) -> str | None:
+    quantization = config.get("quantization_config")
+    return str(quantization.get("quant_method")).lower() if isinstance(quantization, dict) else None
+
+
+def require_transformers(folder: Path) -> None:
+    """Refuses what is known before Tenon loads the model, which may take minutes."""
+    if (method := _quant_method(read_optional_json(folder / "config.json"))) in ("awq", "gptq"):
+        raise ValueError(f"Transformers cannot compute {method} weights in float32; {_REMEDY}")
     if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
         raise ValueError("--against transformers needs them installed: pip install torch transformers")
 
@@ -76,12 +85,9 @@ def _load_in_transformers(folder: Path, dtype: str) -> Any:
     import transformers  # noqa: PLC0415
 
     transformers.logging.disable_progress_bar()
-    config, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-    method = (config.get("quantization_config") or {}).get("quant_method")
-    if method in ("awq", "gptq"):
-        raise ValueError(f"Transformers cannot compute {method} weights in float32; {_REMEDY}")
+    config = read_optional_json(folder / "config.json")
     # A quantization_config lists modules by their names in the whole model.
-    needs_whole = method is not None and "text_config" in config
+    needs_whole = _quant_method(config) is not None and "text_config" in config
     auto: Any = transformers.AutoModelForImageTextToText if needs_whole else transformers.AutoModelForCausalLM
     try:
         model, report = auto.from_pretrained(folder, dtype=getattr(torch, dtype), output_loading_info=True)
