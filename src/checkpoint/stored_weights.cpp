@@ -83,19 +83,23 @@ void StoredWeights::expect(const std::string& name, const Dims& shape, std::opti
 
 void StoredWeights::rename(const std::string& from, const std::string& to) {
   tensors_[bare_name(to)] = at(from);
-  tensors_.erase(bare_name(from));
+  erase(from);
 }
 
-void StoredWeights::split(const NamedShape& whole, const std::vector<NamedShape>& parts) {
-  expect(whole.name, whole.shape);
-  StoredTensor piece = at(whole.name);
-  const int64_t element_bytes = StoredFloat::named(piece.type)->bytes;
-  tensors_.erase(bare_name(whole.name));
+void StoredWeights::split(const std::string& whole, const std::vector<NamedShape>& parts) {
+  StoredTensor piece = at(whole);
+  // By division, since the product of a header's sizes may overflow.
+  int64_t element_bytes = piece.bytes;
+  for (const int64_t size : piece.shape) element_bytes = size > 0 ? element_bytes / size : 0;
+  require(element_bytes > 0 && element_bytes * piece.shape.product() == piece.bytes,
+          "{}: tensor {} is {} {}, which does not make its {} bytes", piece.source->file, piece.name, piece.type,
+          piece.shape, piece.bytes);
+  erase(whole);
   for (const NamedShape& part : parts) {
     piece.shape = part.shape;
     piece.bytes = part.shape.product() * element_bytes;
     require(tensors_.emplace(bare_name(part.name), piece).second,
-            "{}: tensor {} is stored both by itself and within {}", origin_, part.name, whole.name);
+            "{}: tensor {} is stored both by itself and within {}", origin_, part.name, whole);
     piece.offset += piece.bytes;
   }
 }

@@ -27,8 +27,9 @@ class StoredWeights final : public WeightSource {
   void expect(const std::string& name, const Dims& shape, std::optional<DType> dtype = {}) const;
 
   void rename(const std::string& from, const std::string& to);
+  void erase(const std::string& name) { tensors_.erase(bare_name(name)); }
   /// From now on, the values of `whole` go by the names and shapes of `parts`, one after another.
-  void split(const NamedShape& whole, const std::vector<NamedShape>& parts);
+  void split(const std::string& whole, const std::vector<NamedShape>& parts);
 
   void read(const std::string& name, int64_t first, const Tensor& values) const override;
 

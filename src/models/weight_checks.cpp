@@ -89,7 +89,8 @@ void match_weights(const WeightTable& table, int64_t num_layers, StoredWeights& 
       std::vector<NamedShape> parts;
       parts.reserve(weight.parts.size());
       for (const Weight::Part& part : weight.parts) parts.push_back({part.name, part.shape});
-      stored.split({weight.stacked->name, weight.stacked->shape}, parts);
+      stored.expect(weight.stacked->name, weight.stacked->shape);
+      stored.split(weight.stacked->name, parts);
     }
     for (const Weight::Part& part : weight.parts) {
       for (const auto& [name, shape, dtype] : weight.ingredients(part)) {

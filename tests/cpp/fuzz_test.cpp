@@ -195,6 +195,7 @@ struct QuantizedTensor {
 struct QuantizedFormat {
   const char* config;
   std::vector<QuantizedTensor> tensors;
+  std::vector<QuantizedTensor> stacks = {};  ///< If any, the experts have these in place of tensors of their own.
 };
 
 const std::vector<QuantizedFormat>& quantized_formats() {
@@ -218,7 +219,21 @@ const std::vector<QuantizedFormat>& quantized_formats() {
            ["Linear"], "weights": {"type": "float", "strategy": "block", "block_structure": [64, 32]},
            "input_activations": {"type": "float", "num_bits": 8, "strategy": "tensor", "dynamic": false}}},
            "kv_cache_scheme": {"type": "float", "num_bits": 8, "strategy": "attn_head", "symmetric": true}})",
-       {{"weight", "F8_E4M3", {64, 64}}, {"weight_scale", "F16", {1, 2}}, {"input_scale", "F32", {}}}}};
+       {{"weight", "F8_E4M3", {64, 64}}, {"weight_scale", "F16", {1, 2}}, {"input_scale", "F32", {}}}},
+      {R"({"quant_method": "fp8", "weight_block_size": [64, 64]})",
+       {{"weight", "F8_E4M3", {64, 64}}, {"weight_scale_inv", "F32", {1, 1}}},
+       {{"gate_up_proj", "F8_E4M3", {2, 128, 64}},
+        {"gate_up_proj_scale_inv", "F32", {2, 2, 1}},
+        {"down_proj", "F8_E4M3", {2, 64, 64}},
+        {"down_proj_scale_inv", "F32", {2, 1, 1}}}},
+      {R"({"quant_method": "compressed-tensors", "config_groups": {"a": {"targets": ["Linear"],
+           "weights": {"num_bits": 4, "strategy": "group", "group_size": 32}}}})",
+       {{"weight_packed", "I32", {64, 8}}, {"weight_scale", "BF16", {64, 2}}},
+       {{"gate_up_proj_packed", "I32", {2, 128, 8}},
+        {"gate_up_proj_scale", "BF16", {2, 128, 2}},
+        {"down_proj_packed", "I32", {2, 64, 8}},
+        {"down_proj_scale", "BF16", {2, 64, 2}},
+        {"down_proj_shape", "I64", {3}}}}};
   return formats;
 }
 
@@ -242,10 +257,12 @@ class QuantizedFuzz : public Fuzz {
           add(part.name, "BF16", part.shape);
           continue;
         }
+        if (weight.stacked && !format.stacks.empty()) continue;
         const std::string module = part.name.substr(0, part.name.rfind('.') + 1);
         for (const auto& [name, type, shape] : format.tensors) add(module + name, type, shape);
       }
     }
+    for (const auto& [name, type, shape] : format.stacks) add(text("model.layers.0.mlp.experts.{}", name), type, shape);
     add("model.layers.0.self_attn.k_scale", "BF16", {2, 1, 1});
     add("model.layers.0.self_attn.v_scale", "F32", {});
     header = text("{{{}}}", joined(entries_));
@@ -258,7 +275,8 @@ class QuantizedFuzz : public Fuzz {
     const size_t begin = data.size();
     const size_t size = type == "F8_E4M3" ? 1 : type.ends_with("16") ? 2 : type.ends_with("32") ? 4 : 8;
     for (int64_t i = 0; i < shape.product(); ++i) {
-      const int64_t value = name.ends_with("g_idx") ? i % 2 : type == "I64" ? 64 : 0x3C3C3C3C;
+      int64_t value = name.ends_with("g_idx") ? i % 2 : 0x3C3C3C3C;
+      if (type == "I64") value = shape[0] == 3 && i == 0 ? 2 : 64;  // A shape. A stack's starts with its experts.
       data.append(reinterpret_cast<const char*>(&value), size);
     }
     entries_.push_back(text(R"("{}": {{"dtype": "{}", "shape": {}, "data_offsets": [{}, {}]}})", name, type, shape,

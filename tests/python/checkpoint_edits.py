@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import tenon
@@ -29,3 +30,17 @@ def edit_tensors(folder, change):
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
+
+
+def stack_experts(tensors):
+    """Joins the tensors of each layer's experts, and leaves out their shapes."""
+    for name in list(tensors):
+        if first := re.fullmatch(r"(.*experts)\.0\.(gate|down)_proj\.weight(.*)", name):
+            parent, kind, suffix = first.groups()
+            kinds = ["gate", "up"] if kind == "gate" else ["down"]
+            experts = []
+            while f"{parent}.{len(experts)}.{kind}_proj.weight{suffix}" in tensors:
+                parts = [tensors.pop(f"{parent}.{len(experts)}.{one}_proj.weight{suffix}") for one in kinds]
+                experts.append(torch.cat(parts))
+            if suffix != "_shape":
+                tensors[f"{parent}.{'_'.join(kinds)}_proj{suffix}"] = torch.stack(experts)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tenon
-from checkpoint_edits import assert_refused, edit_tensors, fingerprint
+from checkpoint_edits import assert_refused, edit_tensors, fingerprint, stack_experts
 from gemmas import save_gemma
 from hybrids import save_hybrid
 from quantized_checkpoints import (
@@ -193,7 +193,7 @@ def test_fp8_at_load_is_the_dynamic_scheme_of_compressed_tensors(plain, tmp_path
     expected = quantize(plain, tmp_path, CompressedTensors(FP8 | {"strategy": "channel"}, BY_TOKEN, torch.float32))
     source = shutil.copytree(plain, tmp_path / "source")
     if stacks_experts:
-        edit_tensors(source, functools.partial(stack_experts, suffixes=[""]))
+        edit_tensors(source, stack_experts)
     llm = open_llm(source, dtype="float32", quantization="fp8")
     assert scores(generate(llm, random_prompts(200))[0]).tolist() == fingerprint(expected.folder)
 
@@ -238,19 +238,7 @@ def test_the_fp8_option_changes_nothing_in_a_partly_quantised_checkpoint(plain, 
     assert fingerprint(folder, quantization="fp8") == fingerprint(folder)
 
 
-def stack_experts(tensors, suffixes):
-    parent = "model.layers.0.mlp.experts"
-    for suffix in suffixes:
-        for name, kinds in (("gate_up", ["gate", "up"]), ("down", ["down"])):
-            experts = [[tensors.pop(f"{parent}.{i}.{kind}_proj.weight{suffix}") for kind in kinds] for i in range(4)]
-            tensors[f"{parent}.{name}_proj{suffix}"] = torch.stack([torch.cat(parts) for parts in experts])
-
-
 def test_other_ways_to_store_a_checkpoint_give_the_same_bits(quantized, copy_of):
-    stacked = copy_of("qwen-fp8")
-    edit_tensors(stacked, functools.partial(stack_experts, suffixes=["", "_scale_inv"]))
-    assert fingerprint(stacked) == fingerprint(quantized("qwen-fp8").folder)
-
     by_autogptq = copy_of("gptq")
     (by_autogptq / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 128, "desc_act": False}))
     edit_json(by_autogptq / "config.json", quantization_config=None)
@@ -407,12 +395,6 @@ def test_a_bad_tensor_is_refused_by_name(copy_of, scheme, tensor, change, cause)
     folder = copy_of(scheme)
     edit_tensors(folder, lambda all: all.update({name: change(all.get(name))}) if change else all.pop(name))
     assert_refused(folder, name, cause)
-
-
-def test_experts_in_an_unknown_form_are_not_just_called_missing(copy_of):
-    folder = copy_of("w4a16")
-    edit_tensors(folder, functools.partial(stack_experts, suffixes=["_packed", "_scale", "_shape"]))
-    assert_refused(folder, "experts.down_proj_scale is the scale of a quantised form")
 
 
 def test_the_option_and_the_checkpoint_must_agree(plain, quantized, copy_of):

@@ -4,6 +4,7 @@
 #include "models/quantization/methods.h"
 #include "models/quantization/module_patterns.h"
 #include "models/quantization/scaled_quantization.h"
+#include "models/quantization/stacked_experts.h"
 
 namespace tenon {
 namespace {
@@ -85,7 +86,7 @@ bool is_listed_by_class(const std::vector<std::string>& entries, const std::stri
 
 class CompressedTensors final : public ScaledQuantization {
  public:
-  CompressedTensors(const Settings& config, const StoredWeights* stored)
+  CompressedTensors(const Settings& config, StoredWeights* stored)
       : ScaledQuantization(stored), ignored_(config.words("ignore")) {
     // The dense format only records how many of the weights happen to be zero.
     const Settings sparsity = config.object("sparsity_config");
@@ -97,13 +98,16 @@ class CompressedTensors final : public ScaledQuantization {
     const Settings cache = config.object("kv_cache_scheme");
     if (!cache.is_empty()) check_cache_scheme(cache);
     config.expect(!groups.is_empty() || !cache.is_empty(), "config_groups", "an object with a group");
+    std::vector<int64_t> block_rows;
     for (const std::string& name : groups.keys()) {
       const Settings group = groups.object(name.c_str());
       groups.refuse_if(!group.has("weights"), name.c_str(), "groups that quantise weights");
       groups_.push_back({group.words("targets"), read_layout(config, group)});
       keep_whole(groups_.back().layout.block_rows);
       keep_whole(groups_.back().layout.group_size);
+      block_rows.push_back(groups_.back().layout.block_rows);
     }
+    if (stored != nullptr) unstack_experts(*stored, "_scale", block_rows);
   }
 
  private:

@@ -1,44 +1,11 @@
 // The quant_method fp8: Qwen's and DeepSeek's blocks, or one scale for each tensor.
-#include "models/config.h"
 #include "models/quantization/methods.h"
 #include "models/quantization/module_patterns.h"
 #include "models/quantization/scaled_quantization.h"
+#include "models/quantization/stacked_experts.h"
 
 namespace tenon {
 namespace {
-
-/// Transformers may save the weights of a layer's experts in two tensors, and their scales in two more.
-void unstack_experts(StoredWeights& stored, int64_t block_rows) {
-  struct Stack {
-    std::string_view name;
-    std::vector<std::string_view> modules;
-  };
-  for (const Stack& stack : {Stack{"gate_up_proj", {"gate_proj", "up_proj"}}, Stack{"down_proj", {"down_proj"}}}) {
-    const std::string ending = text("experts.{}_scale_inv", stack.name);
-    std::vector<std::string> parents;
-    for (const auto& [name, tensor] : stored.tensors()) {
-      if (name.ends_with(ending)) parents.push_back(name.substr(0, name.size() - ending.size()) + "experts.");
-    }
-    const auto count = std::ssize(stack.modules);
-    for (const std::string& parent : parents) {
-      for (const std::string_view suffix : {"", "_scale_inv"}) {
-        const StoredTensor whole = stored.at(text("{}{}{}", parent, stack.name, suffix));
-        const int64_t multiple = count > 1 && suffix.empty() ? count * std::max<int64_t>(block_rows, 1) : count;
-        require(whole.shape.size() == 3 && whole.bytes > 0 && whole.shape[0] <= kMaxModuleCount &&
-                    whole.shape[1] % multiple == 0,
-                "{}: tensor {} has shape {}, which is not a stack of experts with whole blocks", whole.source->file,
-                whole.name, whole.shape);
-        std::vector<NamedShape> parts;
-        parts.reserve(whole.shape[0] * count);
-        for (int64_t i = 0; i < whole.shape[0] * count; ++i) {
-          parts.push_back({text("{}{}.{}.weight{}", parent, i / count, stack.modules[i % count], suffix),
-                           {whole.shape[1] / count, whole.shape[2]}});
-        }
-        stored.split({whole.name, whole.shape}, parts);
-      }
-    }
-  }
-}
 
 const char* key_of_skipped(const Settings& config) {
   return config.has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert";
@@ -56,7 +23,7 @@ class Fp8 final : public ScaledQuantization {
     layout_ = {.block_rows = block[0], .group_size = block[1]};
     layout_.input = is_static ? InputScaling::kFixed : has_blocks ? InputScaling::kPerGroup : InputScaling::kPerToken;
     for (const int64_t size : block) keep_whole(size);
-    if (stored != nullptr) unstack_experts(*stored, block[0]);
+    if (stored != nullptr) unstack_experts(*stored, "_scale_inv", {&layout_.block_rows, 1});
   }
 
  private:
