@@ -14,6 +14,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.quantization.lifecycle.forward import dequantize, fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, compute_dynamic_scales_and_zp
+from compressed_tensors.utils import match_targets
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -128,6 +129,21 @@ W8A8 = {
     "fp8-static": CompressedTensors(FP8 | {"strategy": "tensor"}, FIXED),
 }
 SCHEMES = WEIGHT_ONLY | W8A8
+
+
+class Groups:
+    """A group of compressed-tensors for each target, from the name of its scheme. The library picks among them."""
+
+    def __init__(self, by_target):
+        self.by_target = by_target
+        groups = {
+            f"group_{index}": SCHEMES[name].config["config_groups"]["group_0"] | {"targets": [target]}
+            for index, (target, name) in enumerate(by_target.items())
+        }
+        self.config = {"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": groups}
+
+    def pick(self, module):
+        return SCHEMES[self.by_target[match_targets(module, torch.nn.Linear(1, 1), self.by_target)[0]]]
 
 
 @dataclass(frozen=True)

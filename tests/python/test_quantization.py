@@ -8,6 +8,7 @@ import types
 
 import pytest
 import torch
+from compressed_tensors.utils import match_targets
 
 import tenon
 from checkpoint_edits import assert_refused, edit_tensors, fingerprint, stack_experts
@@ -21,6 +22,7 @@ from quantized_checkpoints import (
     W8A8,
     WEIGHT_ONLY,
     CompressedTensors,
+    Groups,
     QuantizedInputs,
     quantize,
 )
@@ -250,6 +252,10 @@ def test_other_ways_to_store_a_checkpoint_give_the_same_bits(quantized, copy_of)
     edit_json(with_a_count_of_zeros / "config.json", quantization_config=SCHEMES["w4a16"].config | sparsity)
     assert fingerprint(with_a_count_of_zeros) == fingerprint(quantized("w4a16").folder)
 
+    with_short_shapes = copy_of("w8a16")
+    edit_tensors(with_short_shapes, lambda all: all.update({name: all[name].int() for name in all if "_shape" in name}))
+    assert fingerprint(with_short_shapes) == fingerprint(quantized("w8a16").folder)
+
     by_autofp8 = copy_of("fp8-static")
     edit_json(by_autofp8 / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
     smaller = {f"{Q_PROJ}.input_scale": torch.tensor(1e-4)}  # The keys and the values have the same input.
@@ -259,17 +265,31 @@ def test_other_ways_to_store_a_checkpoint_give_the_same_bits(quantized, copy_of)
 
 def test_the_parts_of_a_projection_may_differ_in_format(plain, tmp_path, device):
     by_target = {"Linear": "w4a16", "re:.*(k|v)_proj$": "w8a16", Q_PROJ: "fp8-weights", "lm_head": "w4a16-zeros"}
-    groups = {
-        name: SCHEMES[name].config["config_groups"]["group_0"] | {"targets": [target]}
-        for target, name in by_target.items()
-    }
-
-    def pick(module):
-        return SCHEMES[by_target.get(module, "w8a16" if re.match(".*(k|v)_proj$", module) else "w4a16")]
-
-    config = {"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": groups}
     pattern = rf"(?!.*1\.mlp\.up_proj){PROJECTIONS}|lm_head"
-    assert_right(quantize(plain, tmp_path, types.SimpleNamespace(pick=pick, config=config), pattern), device)
+    assert_right(quantize(plain, tmp_path, Groups(by_target), pattern), device)
+
+
+@pytest.mark.parametrize("target", ["re:.*down_proj$", r"re:.*(?<!mtp\.)layers\.\d{1,2}\.self_attn\.\w{1,3}_proj$"])
+def test_the_tensors_tell_groups_apart_whatever_their_patterns(plain, tmp_path, target):
+    assert_right(quantize(plain, tmp_path, Groups({"re:.*proj$": "w4a16", target: "w8a16"})))
+
+
+@pytest.mark.parametrize(("target", "wins"), [("re:.*o_proj$", True), ("re:.*self_attn.o_proj$", False)])
+def test_of_two_patterns_that_fit_the_tensors_the_librarys_choice_wins(copy_of, target, wins):
+    folder = copy_of("fp8-channel")
+    all_rounded = fingerprint(folder)
+
+    def with_plain_inputs_for_target(others):
+        config = Groups({others: "fp8-channel", target: "fp8-channel"}).config
+        config["config_groups"]["group_1"]["input_activations"] = None
+        edit_json(folder / "config.json", quantization_config=config)
+        return fingerprint(folder)
+
+    matches = match_targets("model.layers.0.self_attn.o_proj", torch.nn.Linear(1, 1), ["re:.*proj$", target])
+    assert (matches[0] == target) == wins
+    partly_rounded = with_plain_inputs_for_target("Linear")
+    assert partly_rounded != all_rounded
+    assert with_plain_inputs_for_target("re:.*proj$") == (partly_rounded if wins else all_rounded)
 
 
 def test_gptq_modules_may_have_their_own_widths_and_orders(plain, tmp_path):

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from checkpoint_edits import assert_refused, edit_tensors, fingerprint, stack_experts
 from gemmas import save_gemma
 from hybrids import save_hybrid
-from quantized_checkpoints import FP8, SCHEMES, CompressedTensors, quantize
-from support import assert_right_in_float32, generate, open_judge, open_llm, random_prompts, save_checkpoint
+from quantized_checkpoints import FP8, SCHEMES, CompressedTensors, Groups, quantize
+from support import assert_right_in_float32, edit_json, generate, open_judge, open_llm, random_prompts, save_checkpoint
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -44,12 +44,15 @@ def test_other_families_agree_with_transformers_on_two_ranks(tmp_path, save, kin
     assert_right_in_float32(open_judge(model.judge), generate(llm, random_prompts(3, 90)))
 
 
-@pytest.mark.parametrize("scheme", ["w4a16", "w8a16"])
-def test_a_stack_may_repeat_its_shape(plain, tmp_path, scheme):
+@pytest.mark.parametrize(("scheme", "dtype"), [("w4a16", torch.int64), ("w8a16", torch.int32)])
+def test_a_stack_may_repeat_its_shape(plain, tmp_path, scheme, dtype):
     model = quantize(plain, tmp_path, SCHEMES[scheme])
     folder = stacked(model)
     shapes = {f"{EXPERTS}.gate_up_proj_shape": [4, 256, 256], f"{EXPERTS}.down_proj_shape": [4, 256, 128]}
-    edit_tensors(folder, lambda tensors: tensors.update({name: torch.tensor(sizes) for name, sizes in shapes.items()}))
+    edit_tensors(
+        folder,
+        lambda tensors: tensors.update({name: torch.tensor(sizes, dtype=dtype) for name, sizes in shapes.items()}),
+    )
     assert fingerprint(folder) == fingerprint(model.folder)
 
 
@@ -79,4 +82,13 @@ def test_a_bad_stack_is_refused_by_name(plain, tmp_path, tensor, change, cause):
 
 def test_a_block_may_not_span_a_gate_and_its_up(plain, tmp_path):
     scheme = CompressedTensors(FP8 | {"strategy": "block", "block_structure": [80, 128]})  # 4 blocks either way.
-    assert_refused(stacked(quantize(plain, tmp_path, scheme)), "gate_up_proj has shape", "whole blocks")
+    assert_refused(stacked(quantize(plain, tmp_path, scheme)), "gate_up_proj_scale stacks", "not whole blocks of 80")
+
+
+def test_a_stack_may_have_a_group_of_its_own(plain, tmp_path):
+    """The other group's blocks do not divide an expert."""
+    model = quantize(plain, tmp_path, Groups({"Linear": "fp8-weights", r"re:.*experts\..*_proj$": "w4a16"}))
+    folder = stacked(model)
+    named_as_stacks = Groups({"Linear": "fp8-weights", r"re:.*experts\.(gate_up|down)_proj$": "w4a16"})
+    edit_json(folder / "config.json", quantization_config=named_as_stacks.config)
+    assert fingerprint(folder) == fingerprint(model.folder)

@@ -1,5 +1,6 @@
 // The format of llm-compressor. Each of its config_groups gives a scheme to the modules that its targets name.
 #include <algorithm>
+#include <map>
 
 #include "models/quantization/methods.h"
 #include "models/quantization/module_patterns.h"
@@ -69,20 +70,13 @@ void check_cache_scheme(const Settings& scheme) {
   read_choice(scheme, "strategy", {"tensor", "attn_head"});
 }
 
-bool is_listed_by_name(const std::vector<std::string>& entries, const std::string& module) {
-  const std::string bare = bare_name(module);
-  return std::ranges::any_of(entries, [&](const std::string& entry) { return bare_name(entry) == bare; });
+bool is_name_of(const std::string& target, const std::string& module) { return bare_name(target) == bare_name(module); }
+
+bool is_pattern_of(const std::string& target, const std::string& module) {
+  return target.starts_with(kRegexMark) && matches_regex(target.substr(kRegexMark.size()), module);
 }
 
-bool is_listed_by_regex(const std::vector<std::string>& entries, const std::string& module) {
-  return std::ranges::any_of(entries, [&](const std::string& entry) {
-    return entry.starts_with(kRegexMark) && matches_regex(entry.substr(kRegexMark.size()), module);
-  });
-}
-
-bool is_listed_by_class(const std::vector<std::string>& entries, const std::string& /*module*/) {
-  return std::ranges::count(entries, "Linear") > 0;
-}
+bool is_class_of(const std::string& target, const std::string& /*module*/) { return target == "Linear"; }
 
 class CompressedTensors final : public ScaledQuantization {
  public:
@@ -98,30 +92,49 @@ class CompressedTensors final : public ScaledQuantization {
     const Settings cache = config.object("kv_cache_scheme");
     if (!cache.is_empty()) check_cache_scheme(cache);
     config.expect(!groups.is_empty() || !cache.is_empty(), "config_groups", "an object with a group");
-    std::vector<int64_t> block_rows;
     for (const std::string& name : groups.keys()) {
       const Settings group = groups.object(name.c_str());
       groups.refuse_if(!group.has("weights"), name.c_str(), "groups that quantise weights");
-      groups_.push_back({group.words("targets"), read_layout(config, group)});
-      keep_whole(groups_.back().layout.block_rows);
-      keep_whole(groups_.back().layout.group_size);
-      block_rows.push_back(groups_.back().layout.block_rows);
+      const Layout layout = read_layout(config, group);
+      for (const std::string& target : group.words("targets")) targets_[target] = layouts_.size();
+      layouts_.push_back(layout);
+      keep_whole(layout.block_rows);
+      keep_whole(layout.group_size);
     }
-    if (stored != nullptr) unstack_experts(*stored, "_scale", block_rows);
+    if (stored != nullptr) unstack_experts(*stored, "_scale");
   }
 
  private:
-  struct Group {
-    std::vector<std::string> targets;
-    Layout layout;
-  };
+  /// False only if the stored tensors rule the layout out.
+  bool may_have(const LinearModule& module, const Layout& layout) const {
+    if (stored() == nullptr || !has(module, "weight_scale")) return true;
+    if (layout.values.has_value() != has(module, "weight_packed")) return false;
+    const auto shape_of = [&](std::string_view tensor) { return stored()->at(module.tensor(tensor)).shape; };
+    const Dims words = {module.shape[0], ceil_div(module.shape[1], 32 / layout.bits)};
+    const Dims grid = layout.grid(module.shape);
+    const Dims scales = shape_of("weight_scale");
+    return (!layout.values || shape_of("weight_packed") == words) &&
+           (scales == grid || (scales.size() != 2 && grid[1] == 1)) &&
+           layout.zeros.has_value() == has(module, "weight_zero_point") &&
+           layout.input_scale.empty() != has(module, "input_scale");
+  }
 
-  /// The most particular target wins.
-  const Group* group_of(const LinearModule& module) const {
-    if (stored() != nullptr && groups_.size() == 1) return &groups_.front();
-    for (const auto lists : {is_listed_by_name, is_listed_by_regex, is_listed_by_class}) {
-      for (const Group& group : groups_) {
-        if (lists(group.targets, module.name)) return &group;
+  /// Targets are read only where the tensors leave a choice, since not every pattern of Python's can be.
+  const Layout* group_of(const LinearModule& module) const {
+    std::vector<const Layout*> possible;
+    for (const Layout& layout : layouts_) {
+      if (may_have(module, layout)) possible.push_back(&layout);
+    }
+    if (possible.empty()) {  // Its own group then gives the clearest error.
+      for (const Layout& layout : layouts_) possible.push_back(&layout);
+    }
+    const auto is_like_first = [&](const Layout* layout) { return *layout == *possible.front(); };
+    if (stored() != nullptr && !possible.empty() && std::ranges::all_of(possible, is_like_first))
+      return possible.front();
+    // As in compressed-tensors: a name, then the alphabetically first pattern, then a class.
+    for (const auto names : {is_name_of, is_pattern_of, is_class_of}) {
+      for (const auto& [target, index] : targets_) {
+        if (std::ranges::count(possible, &layouts_[index]) > 0 && names(target, module.name)) return &layouts_[index];
       }
     }
     return nullptr;
@@ -130,17 +143,18 @@ class CompressedTensors final : public ScaledQuantization {
   bool is_quantized(const LinearModule& module) const {
     if (stored() != nullptr)
       return has(module, "weight_packed") || has(module, "weight_scale") || has_narrow_weight(module);
-    return is_usually_quantized(module) && !is_listed_by_name(ignored_, module.name) &&
-           !is_listed_by_regex(ignored_, module.name);
+    return is_usually_quantized(module) && std::ranges::none_of(ignored_, [&](const std::string& target) {
+             return is_name_of(target, module.name) || is_pattern_of(target, module.name);
+           });
   }
 
   std::optional<Layout> layout_of(const LinearModule& module) const override {
     if (!is_quantized(module)) return {};
-    const Group* group = group_of(module);
+    const Layout* group = group_of(module);
     require(group != nullptr || stored() == nullptr, "{} is quantised, but no targets of config_groups name it",
             module.name);
     if (group == nullptr) return {};
-    Layout layout = group->layout;
+    Layout layout = *group;
     if (!layout.values) return layout;
     if (has(module, "weight_shape")) layout.weight_shape = "weight_shape";
     layout.scatters_groups = has(module, "weight_g_idx");
@@ -149,7 +163,8 @@ class CompressedTensors final : public ScaledQuantization {
   }
 
   std::vector<std::string> ignored_;
-  std::vector<Group> groups_;
+  std::vector<Layout> layouts_;            ///< One for each group.
+  std::map<std::string, size_t> targets_;  ///< With the index of their layouts.
 };
 
 }  // namespace

@@ -23,7 +23,7 @@ class Fp8 final : public ScaledQuantization {
     layout_ = {.block_rows = block[0], .group_size = block[1]};
     layout_.input = is_static ? InputScaling::kFixed : has_blocks ? InputScaling::kPerGroup : InputScaling::kPerToken;
     for (const int64_t size : block) keep_whole(size);
-    if (stored != nullptr) unstack_experts(*stored, "_scale_inv", {&layout_.block_rows, 1});
+    if (stored != nullptr) unstack_experts(*stored, "_scale_inv");
   }
 
  private:

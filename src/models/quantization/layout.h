@@ -11,6 +11,8 @@ struct PackedIntegers {
   int packed_axis = 1;          ///< Of [outputs, inputs], however it is stored.
   bool is_interleaved = false;  ///< The nibbles hold elements 0, 2, 4, 6, 1, 3, 5, 7.
   uint32_t addend = 0;          ///< To each int32.
+
+  bool operator==(const PackedIntegers&) const = default;
 };
 
 /// How the input of a product is quantised to float8.
@@ -31,6 +33,7 @@ struct Layout {
   InputScaling input = InputScaling::kNone;
   std::string input_scale = {};
 
+  bool operator==(const Layout&) const = default;
   DType held_dtype() const { return !values ? DType::kFloat8E4M3 : bits == 4 ? DType::kInt32 : DType::kUInt8; }
   /// How many scales are stored along each axis of a weight of this shape. The last may cover less than the others.
   Dims grid(const Dims& shape) const {

@@ -101,12 +101,9 @@ std::vector<int32_t> read_order(const WeightSource& source, const Layout& layout
   return order;
 }
 
-void check_weight_shape(const WeightSource& source, const Layout& layout, const LinearModule& module) {
-  if (layout.weight_shape.empty()) return;
-  const std::string name = module.tensor(layout.weight_shape);
-  const auto sizes = read_vector<int64_t>(source, name, kInt64, 2);
-  require(Dims{sizes[0], sizes[1]} == module.shape, "tensor {} says [{}], but config.json implies {}", name,
-          joined(sizes), module.shape);
+void check_weight_shape(const WeightSource& source, const Recipe::Ingredient& stored, const LinearModule& module) {
+  const Dims sizes = read_sizes(source, stored.name, stored.dtype.value(), 2);
+  require(sizes == module.shape, "tensor {} says {}, but config.json implies {}", stored.name, sizes, module.shape);
 }
 
 /// Calls `use(row, values, scale)` for each row of a plain weight, with the scale that makes float8 just hold it.
@@ -159,6 +156,20 @@ float deviation_of(DType dtype) { return dtype == kInt32 ? 4.6F : dtype == kUInt
 
 }  // namespace
 
+DType dtype_of_sizes(const StoredWeights& stored, const std::string& name) {
+  return stored.at(name).type == "I32" ? kInt32 : kInt64;
+}
+
+Dims read_sizes(const WeightSource& source, const std::string& name, DType dtype, int count) {
+  Dims sizes;
+  if (dtype == kInt32) {
+    for (const int32_t size : read_vector<int32_t>(source, name, dtype, count)) sizes.push_back(size);
+  } else {
+    for (const int64_t size : read_vector<int64_t>(source, name, dtype, count)) sizes.push_back(size);
+  }
+  return sizes;
+}
+
 Recipe::Ingredient Recipes::floats(const std::string& name, const Dims& shape) const {
   const Dims& stored = stored_->at(name).shape;
   const auto ones = std::ranges::count(stored, 1);
@@ -185,10 +196,14 @@ Weight::Part Recipes::values(const LinearModule& module) const {
   const Recipe::Ingredient words = words_of(*layout_, *layout_->values, module, module.shape);
   Ingredients ingredients = {words};
   if (!layout_->group_indices.empty()) ingredients.push_back(group_indices(*layout_, module));
-  if (!layout_->weight_shape.empty()) ingredients.push_back({module.tensor(layout_->weight_shape), {2}, kInt64});
-  const auto make = [layout = layout_, packed = *layout_->values, module, words](const WeightSource& source,
-                                                                                 const Tensor& whole) {
-    check_weight_shape(source, *layout, module);
+  std::optional<Recipe::Ingredient> sizes;
+  if (!layout_->weight_shape.empty()) {
+    const std::string tensor = module.tensor(layout_->weight_shape);
+    sizes = ingredients.emplace_back(Recipe::Ingredient{tensor, {2}, dtype_of_sizes(*stored_, tensor)});
+  }
+  const auto make = [layout = layout_, packed = *layout_->values, module, words, sizes](const WeightSource& source,
+                                                                                        const Tensor& whole) {
+    if (sizes) check_weight_shape(source, *sizes, module);
     const std::vector<int32_t> order = read_order(source, *layout, module);
     const bool is_in_order = std::ranges::is_sorted(order);
     const Unpacked stored(source, *layout, packed, words);

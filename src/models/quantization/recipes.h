@@ -43,4 +43,8 @@ std::vector<T> read_vector(const WeightSource& source, const std::string& name, 
   return values;
 }
 
+/// Of a tensor that holds a shape, which writers save as int64 or as int32.
+DType dtype_of_sizes(const StoredWeights& stored, const std::string& name);
+Dims read_sizes(const WeightSource& source, const std::string& name, DType dtype, int count);
+
 }  // namespace tenon

@@ -93,6 +93,16 @@ std::vector<int32_t> read_groups(const StoredWeights& stored, const LinearModule
   return read_vector<int32_t>(stored, module.tensor(tensor), DType::kInt32, module.shape[1]);
 }
 
+/// Where a gate and its up were quantised as one matrix, a block may span both.
+void refuse_shared_blocks(const StoredWeights& stored, const Layout& layout, const LinearModule& gate,
+                          const LinearModule& up) {
+  if (layout.block_rows <= 1 || gate.shape[0] % layout.block_rows == 0) return;
+  const StoredTensor& scales = stored.at(gate.tensor(layout.scales));
+  require(scales.name != stored.at(up.tensor(layout.scales)).name,
+          "{}: tensor {} stacks gates and ups of {} rows, which are not whole blocks of {}", scales.source->file,
+          scales.name, gate.shape[0], layout.block_rows);
+}
+
 std::string format_without_order(const std::optional<Layout>& layout) {
   if (!layout) return {};
   return text("{} {} {} {} {} {} {} {} {}", layout->held_dtype(), layout->zeros.has_value(), layout->scales,
@@ -138,6 +148,7 @@ std::shared_ptr<const QuantizedMixture> ScaledQuantization::declare(const Scope&
   require(!down->scatters_groups || scope.shard().num_ranks() == 1,
           "{} has scattered groups (desc_act, or actorder group), so experts need tensor_parallel_size=1",
           downs.modules[0].name);
+  if (stored_ != nullptr) refuse_shared_blocks(*stored_, *gate, gates_and_ups.modules[0], gates_and_ups.modules[1]);
   const ScaledWeights first = declare_weights(scope, *gate, stored_, gates_and_ups.modules, 2, gates_and_ups.stacked);
   return scaled_mixture(downs.num_experts, first,
                         declare_weights(scope, *down, stored_, downs.modules, 1, downs.stacked));

@@ -1,7 +1,5 @@
 #include "models/quantization/stacked_experts.h"
 
-#include <algorithm>
-
 #include "models/config.h"
 #include "models/quantization/recipes.h"
 
@@ -29,14 +27,11 @@ std::vector<Stack> find_stacks(const StoredWeights& stored, std::string_view sca
   return stacks;
 }
 
-void split(StoredWeights& stored, const Stack& stack, std::string_view suffix,
-           std::span<const int64_t> block_rows = {}) {
+void split(StoredWeights& stored, const Stack& stack, std::string_view suffix) {
   const StoredTensor whole = stored.at(stack.tensor(suffix));
   const auto count = std::ssize(stack.modules);
-  const auto spans_modules = [&](int64_t rows) { return count > 1 && rows > 0 && whole.shape[1] / count % rows != 0; };
-  require(whole.shape.size() == 3 && whole.shape[0] <= kMaxModuleCount && whole.shape[1] % count == 0 &&
-              std::ranges::none_of(block_rows, spans_modules),
-          "{}: tensor {} has shape {}, which is not a stack of experts with whole blocks", whole.source->file,
+  require(whole.shape.size() == 3 && whole.shape[0] <= kMaxModuleCount && whole.shape[1] % count == 0,
+          "{}: tensor {} has shape {}, which is not a stack of experts with rows for each module", whole.source->file,
           whole.name, whole.shape);
   std::vector<NamedShape> parts;
   parts.reserve(whole.shape[0] * count);
@@ -50,23 +45,24 @@ void split(StoredWeights& stored, const Stack& stack, std::string_view suffix,
 /// It repeats the shape of the packed stack, but counts the inputs where that counts words of 4 or 8 of them.
 void drop_repeated_shape(StoredWeights& stored, const Stack& stack) {
   const std::string name = stack.tensor("_shape");
-  stored.expect(name, {3}, DType::kInt64);
-  const auto sizes = read_vector<int64_t>(stored, name, DType::kInt64, 3);
+  const DType dtype = dtype_of_sizes(stored, name);
+  stored.expect(name, {3}, dtype);
+  const Dims sizes = read_sizes(stored, name, dtype, 3);
   const StoredTensor& packed = stored.at(stack.tensor("_packed"));
   const auto is_packed_by = [&](int64_t per_word) {
     return sizes[2] % per_word == 0 && packed.shape == Dims{sizes[0], sizes[1], sizes[2] / per_word};
   };
-  require(is_packed_by(8) || is_packed_by(4), "{}: tensor {} says [{}], but {} has shape {}", packed.source->file, name,
-          joined(sizes), packed.name, packed.shape);
+  require(is_packed_by(8) || is_packed_by(4), "{}: tensor {} says {}, but {} has shape {}", packed.source->file, name,
+          sizes, packed.name, packed.shape);
   stored.erase(name);
 }
 
 }  // namespace
 
-void unstack_experts(StoredWeights& stored, std::string_view scale_suffix, std::span<const int64_t> block_rows) {
+void unstack_experts(StoredWeights& stored, std::string_view scale_suffix) {
   for (const Stack& stack : find_stacks(stored, scale_suffix)) {
     if (stored.contains(stack.tensor("_shape"))) drop_repeated_shape(stored, stack);
-    split(stored, stack, stored.contains(stack.tensor("_packed")) ? "_packed" : "", block_rows);
+    split(stored, stack, stored.contains(stack.tensor("_packed")) ? "_packed" : "");
     split(stored, stack, scale_suffix);
     if (stored.contains(stack.tensor("_zero_point"))) split(stored, stack, "_zero_point");
   }
