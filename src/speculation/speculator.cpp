@@ -126,7 +126,7 @@ int64_t Speculator::fixed_width(int64_t batch) const {
   for (const auto& [first, last, drafts] : settings_.drafts_by_batch_size) {
     if (batch >= first) width = drafts;
   }
-  return width;
+  return std::min(width, max_draft_tokens_);
 }
 
 }  // namespace tenon

@@ -193,6 +193,16 @@ def test_a_bad_config_is_refused_by_name(checkpoint, config, words):
         open_llm(checkpoint, speculative_config=config)
 
 
+def test_a_fixed_count_is_cut_to_what_a_step_holds(checkpoint):
+    def num_drafts(count):
+        config = {"num_speculative_tokens_per_batch_size": [(1, 1, count)]}
+        llm = open_llm(checkpoint, speculative_config=config, max_num_batched_tokens=6)
+        generate(llm, random_prompts(3), 50, logit_bias={5: 100})
+        return llm._engine.stats().num_draft_tokens
+
+    assert num_drafts(10) == num_drafts(5) > 0
+
+
 def test_a_drafter_that_does_not_fit_is_refused_by_name(checkpoint, editable, tmp_path):
     larger = save_checkpoint(tmp_path / "larger", "llama", vocab_size=VOCAB_SIZE + 20)
     with pytest.raises(ValueError, match="larger has a vocabulary of 320 tokens, but the target's has 300"):
