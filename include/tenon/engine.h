@@ -222,6 +222,8 @@ class Engine {
   int64_t max_model_len() const;
   bool deterministic() const;
   int64_t vocab_size() const;
+  /// Whether lm_head and the embeddings are one weight.
+  bool has_tied_head() const;
   /// The tokens that end a request unless it sets ignore_eos.
   std::vector<TokenId> eos_token_ids() const;
 

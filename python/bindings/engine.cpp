@@ -283,6 +283,7 @@ void bind_loop(const nb::module_& module) {
       .def_prop_ro("device", [](Loop loop) { return loop->engine().device(); })
       .def_prop_ro("dtype", [](Loop loop) { return loop->engine().dtype(); })
       .def_prop_ro("deterministic", [](Loop loop) { return loop->engine().deterministic(); })
+      .def_prop_ro("has_tied_head", [](Loop loop) { return loop->engine().has_tied_head(); })
       .def_prop_ro("max_model_len", [](Loop loop) { return loop->engine().max_model_len(); });
 }
 

@@ -113,13 +113,14 @@ void Engine::abort_all_requests() { impl_->stepper.abort({}); }
 EngineStats Engine::stats() const { return impl_->stepper.stats(); }
 std::span<const TokenOutput> Engine::step() { return impl_->stepper.step(); }
 
-// The other ranks can be told of it only between steps. A lone one reads it while steps go on.
+// The other ranks can be told of it only between steps. It is read while steps go on.
 AdapterId Engine::load_adapter(const std::filesystem::path& folder) {
   require(impl_->worker.limits().max_adapters > 0, "an adapter needs enable_lora (--enable-lora)");
   Adapters& adapters = impl_->stepper.adapters();
-  const AdapterId id = adapters.add(impl_->worker.model().read_adapter(folder));
+  LoraFactors whole = impl_->worker.model().read_adapter(folder);
+  const AdapterId id = adapters.add(impl_->worker.model().share_of(whole));
   if (impl_->followers.exist()) {
-    impl_->stepper.between_steps([&] { impl_->followers.load_adapter(id, folder, adapters.ids()); });
+    impl_->stepper.between_steps([&] { impl_->followers.load_adapter(id, std::move(whole), adapters.ids()); });
   }
   return id;
 }
@@ -168,6 +169,7 @@ std::string Engine::dtype() const { return std::string(name_of(impl_->worker.mod
 int64_t Engine::max_model_len() const { return impl_->worker.limits().max_model_len; }
 bool Engine::deterministic() const { return impl_->worker.backend().selector.is_deterministic(); }
 int64_t Engine::vocab_size() const { return impl_->worker.model().traits().vocab_size; }
+bool Engine::has_tied_head() const { return impl_->worker.model().has_tied_head(); }
 std::vector<TokenId> Engine::eos_token_ids() const { return impl_->stepper.end_tokens(); }
 
 }  // namespace tenon

@@ -48,10 +48,9 @@ class Destinations {
         row += part.held_shape()[0];
       }
     }
-    // A model with no head of its own has tied it to the embeddings.
+    if (!has_tied_head(table)) return;
     const std::string head = bare_name(Vocabulary::kHeadModule);
     const std::string embeddings = bare_name(Vocabulary::kEmbeddingModule);
-    if (by_name_.contains(head + ".weight") || quantized_modules_.contains(head)) return;
     if (quantized_modules_.contains(embeddings)) {
       quantized_modules_.insert(head);
     } else {
@@ -156,6 +155,11 @@ void write_rows(const Tensor& weight, int64_t first, int64_t end, const Tensor& 
 }
 
 }  // namespace
+
+bool has_tied_head(const WeightTable& table) {
+  const std::string head = bare_name(Vocabulary::kHeadModule);
+  return std::ranges::none_of(table, [&](const Weight& weight) { return bare_module(weight.parts[0].name) == head; });
+}
 
 bool is_updatable(const Weight& weight, const Weight::Part& part) {
   return !part.recipe && (!weight.dtype || is_float(*weight.dtype));

@@ -18,6 +18,9 @@ struct NamedTensor {
 /// Whether a part holds the checkpoint's floats as they are, and so can be given new ones.
 bool is_updatable(const Weight& weight, const Weight::Part& part);
 
+/// A model with no head of its own has tied it to the embeddings.
+bool has_tied_head(const WeightTable& table);
+
 /// Rows for a packed weight that stay on its device. Once `copy` has run, its output is to be packed.
 struct StagedWrite {
   ops::Copy copy;

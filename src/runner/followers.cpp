@@ -7,14 +7,15 @@
 namespace tenon {
 namespace {
 
-// An order is followed by one message for each size that it holds.
+// An order is followed by a message for each array whose size it holds.
 struct ShareInputs {
   PlanKey key;
 };
 
 struct LoadAdapter {
   AdapterId id;
-  size_t folder_size;
+  size_t num_modules;
+  size_t num_bytes;
   size_t num_kept;
 };
 
@@ -69,11 +70,13 @@ class Follower {
   }
 
   void operator()(const LoadAdapter& order) {
-    const std::string folder = receive_text(order.folder_size);
-    std::vector<AdapterId> kept(order.num_kept);
-    team_->receive(kept.data());
+    LoraFactors whole;
+    whole.ranks = receive_array<int32_t>(order.num_modules);
+    whole.scalings = receive_array<float>(order.num_modules);
+    whole.values = receive_array<std::byte>(order.num_bytes);
+    const auto kept = receive_array<AdapterId>(order.num_kept);
     std::erase_if(adapters_, [&](const auto& entry) { return std::ranges::count(kept, entry.first) == 0; });
-    adapters_[order.id] = worker_->model().read_adapter(folder);
+    adapters_[order.id] = worker_->model().share_of(whole);
     await_all(*team_);
   }
 
@@ -100,6 +103,13 @@ class Follower {
  private:
   Fence* done_of(const PlanKey& key) const { return worker_->plans().buffers(key.buffers).done.get(); }
 
+  template <class T>
+  std::vector<T> receive_array(size_t size) {
+    std::vector<T> received(size);
+    team_->receive(received.data());
+    return received;
+  }
+
   std::string receive_text(size_t size) {
     std::string received(size, '\0');
     team_->receive(received.data());
@@ -124,12 +134,14 @@ void Followers::run(const PlanKey& key) const {
   if (exist()) give(*team_, key);
 }
 
-void Followers::load_adapter(AdapterId id, const std::filesystem::path& folder, std::vector<AdapterId> kept) const {
+void Followers::load_adapter(AdapterId id, LoraFactors whole, std::vector<AdapterId> kept) const {
   if (!exist()) return;
-  std::string path = std::filesystem::absolute(folder);
-  give(*team_, LoadAdapter{id, path.size(), kept.size()});
-  team_->send(path.data(), std::ssize(path));
-  team_->send(kept.data(), std::ssize(std::as_bytes(std::span(kept))));
+  const auto send = [&](auto& array) { team_->send(array.data(), std::ssize(std::as_bytes(std::span(array)))); };
+  give(*team_, LoadAdapter{id, whole.ranks.size(), whole.values.size(), kept.size()});
+  send(whole.ranks);
+  send(whole.scalings);
+  send(whole.values);
+  send(kept);
   await_all(*team_);
 }
 

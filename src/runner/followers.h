@@ -19,8 +19,8 @@ class Followers {
   void share_inputs(StepPlans& plans, const PlanKey& key) const;
   /// Before the leader runs the plan.
   void run(const PlanKey& key) const;
-  /// Waits until each has read its part. They forget the adapters that are not `kept`.
-  void load_adapter(AdapterId id, const std::filesystem::path& folder, std::vector<AdapterId> kept) const;
+  /// Waits until each has taken its part. They forget the adapters that are not `kept`.
+  void load_adapter(AdapterId id, LoraFactors whole, std::vector<AdapterId> kept) const;
   void put_adapter(int64_t slot, AdapterId id) const;
   /// A tensor at a time, through the host.
   void update_weights(std::span<const NamedTensor> tensors) const;

@@ -100,6 +100,8 @@ void LoadedModel::load(int64_t max_positions, const Progress& progress) {
   slots_.allocate(stream);
 }
 
+bool LoadedModel::has_tied_head() const { return tenon::has_tied_head(weights_); }
+
 void LoadedModel::check_update(std::span<const NamedTensor> tensors) const {
   require(!is_asleep_, "update_weights: the model is asleep; call wake_up first");
   WeightUpdate(weights_, opened_.unused, tensors);

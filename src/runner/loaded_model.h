@@ -48,15 +48,19 @@ class LoadedModel {
   size_t fingerprint() const;
   void load(int64_t max_positions, const Progress& progress);
 
-  /// This rank's part of a PEFT folder. Safe to call from any thread, at any time.
-  std::shared_ptr<const LoraAdapter> read_adapter(const std::filesystem::path& folder) const {
-    return read_lora_adapter(folder, slots_.target());
+  /// These two are safe to call from any thread, at any time.
+  LoraFactors read_adapter(const std::filesystem::path& folder) const {
+    return read_lora_factors(folder, *slots_.target());
+  }
+  std::shared_ptr<const LoraAdapter> share_of(const LoraFactors& whole) const {
+    return take_lora_share(whole, slots_.target());
   }
   /// Steps that are already queued see the slot's old adapter, and are waited for. Plans stay valid.
   void put_adapter(int64_t slot, std::shared_ptr<const LoraAdapter> adapter) {
     slots_.put(slot, std::move(adapter), *backend_->kernels);
   }
 
+  bool has_tied_head() const;
   /// Throws what update_weights would.
   void check_update(std::span<const NamedTensor> tensors) const;
   /// Replaces some or all weights in place, after the steps that are already queued, and waits. Plans stay valid.

@@ -182,7 +182,7 @@ TEST_F(Fuzz, Adapters) {
     const bool spoils_settings = below(2) == 0;
     model.write("adapter_config.json", spoils_settings ? mutated(settings) : settings);
     model.write("adapter_model.safetensors", safetensors(spoils_settings ? header : mutated(header)));
-    rig.model.read_adapter(model.folder);
+    rig.model.share_of(rig.model.read_adapter(model.folder));
   });
 }
 

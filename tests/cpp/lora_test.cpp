@@ -97,7 +97,8 @@ double greatest_gap(const std::vector<double>& left, const std::vector<double>& 
 PromptLogits run_mixed(const EngineOptions& options, const std::array<SeededAdapter, 3>& adapters, Rank rank = {}) {
   ModelRig rig(options, kFourSlots, rank);
   const std::array slots = {3, 0, 1};
-  for (size_t i = 0; i < slots.size(); ++i) rig.model.put_adapter(slots[i], rig.model.read_adapter(adapters[i].folder));
+  for (size_t i = 0; i < slots.size(); ++i)
+    rig.model.put_adapter(slots[i], rig.model.share_of(rig.model.read_adapter(adapters[i].folder)));
   return rig.run({3, 0, -1, 1, 3});
 }
 
@@ -139,11 +140,11 @@ TEST_P(Lora, ARowKeepsItsBitsWhateverTheOthersUse) {
     EXPECT_EQ(mixed[2], plain[2]) << dtype;
 
     ModelRig rig(options, {.max_loras = 2, .max_lora_rank = 64});
-    rig.model.put_adapter(0, rig.model.read_adapter(adapters[0].folder));
+    rig.model.put_adapter(0, rig.model.share_of(rig.model.read_adapter(adapters[0].folder)));
     EXPECT_EQ(rig.run({-1, 1, -1, 1, -1}), plain) << "an empty slot changes nothing";
     EXPECT_EQ(rig.run({0, 0, 0, 0, 0})[4], mixed[4]) << dtype;
     // The same plan then sees a smaller adapter, and nothing of the one before.
-    rig.model.put_adapter(0, rig.model.read_adapter(adapters[1].folder));
+    rig.model.put_adapter(0, rig.model.share_of(rig.model.read_adapter(adapters[1].folder)));
     EXPECT_EQ(rig.run({0, 0, 0, 0, 0})[1], mixed[1]) << dtype;
   }
 }
@@ -308,7 +309,8 @@ TEST_F(LoraFolders, TensorsThatDoNotFitAreRefusedByName) {
 
 TEST_F(LoraFolders, SlotsTakeOnlyTheirOwnModelsAdapters) {
   const SeededAdapter folder = make();
-  const auto adapter = std::async(std::launch::async, [&] { return rig.model.read_adapter(folder.folder); }).get();
+  const auto adapter =
+      std::async(std::launch::async, [&] { return rig.model.share_of(rig.model.read_adapter(folder.folder)); }).get();
   EXPECT_TRUE(mentions(refusal_from([&] { rig.model.put_adapter(4, adapter); }), {"slot 4", "max_loras is 4"}));
   ModelRig other(rig_options(base), kFourSlots);
   EXPECT_TRUE(mentions(refusal_from([&] { other.model.put_adapter(0, adapter); }), {"not read for this model"}));
@@ -337,10 +339,10 @@ TEST_P(Lora, AdaptersOutliveASleep) {
   const auto adapters = three_adapters(base);
   const PromptLogits expected = run_mixed(rig_options(base, GetParam()), adapters);
   ModelRig rig(rig_options(base, GetParam()), kFourSlots);
-  rig.model.put_adapter(3, rig.model.read_adapter(adapters[0].folder));
-  rig.model.put_adapter(0, rig.model.read_adapter(adapters[1].folder));
+  rig.model.put_adapter(3, rig.model.share_of(rig.model.read_adapter(adapters[0].folder)));
+  rig.model.put_adapter(0, rig.model.share_of(rig.model.read_adapter(adapters[1].folder)));
   rig.model.sleep(1);
-  rig.model.put_adapter(1, rig.model.read_adapter(adapters[2].folder));
+  rig.model.put_adapter(1, rig.model.share_of(rig.model.read_adapter(adapters[2].folder)));
   rig.model.wake_up();
   EXPECT_EQ(rig.run({3, 0, -1, 1, 3}), expected);
 }

@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -246,6 +248,23 @@ def test_what_cannot_be_applied_is_refused_by_name_and_harms_nothing(checkpoint,
     assert run(llm, "a", good)[0].finished
     with pytest.raises(ValueError, match="needs enable_lora"):
         run(open_llm(checkpoint), "a", good)
+
+
+def test_all_ranks_get_one_version_of_an_adapter_that_is_being_replaced(checkpoint, tmp_path):
+    llm = open_llm(checkpoint, enable_lora=True, tensor_parallel_size=2)
+    versions = [save_adapter(tmp_path / str(seed), checkpoint, seed=seed) for seed in range(2)]
+    live = shutil.copytree(versions[0], tmp_path / "live")
+
+    def answer(folder):
+        return run(llm, "a", LoRARequest("a", 1, folder, load_inplace=True))[0].outputs
+
+    expected = list(map(answer, versions))
+    with ThreadPoolExecutor() as pool:
+        answers = pool.submit(lambda: [answer(live) for _ in range(30)])
+        for version in itertools.takewhile(lambda _: not answers.done(), itertools.cycle(versions)):
+            shutil.copy(version / "adapter_model.safetensors", live / "next")
+            (live / "next").replace(live / "adapter_model.safetensors")
+    assert all(each in expected for each in answers.result())
 
 
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")

@@ -1,8 +1,10 @@
 """New weights, sleep and an emptied prefix cache, as a training loop uses them."""
 
 import asyncio
+import contextlib
 import copy
 import functools
+import random
 import re
 import subprocess
 import sys
@@ -95,12 +97,53 @@ def test_no_request_sees_mixed_weights(checkpoint, trained, device):
             return [result async for result in engine.generate(PROMPTS[0], LONG, request_id)][-1].outputs
 
         before = [asyncio.create_task(answer(f"before {number}")) for number in range(3)]
-        await asyncio.sleep(0)
-        update = asyncio.create_task(engine.update_weights(model.state_dict()))
-        await asyncio.to_thread(wait_until, lambda: engine._engine._dispatcher._held is not None or update.done())
-        return await asyncio.gather(*before, answer("after"), update)
+        return await asyncio.gather(*before, engine.update_weights(model.state_dict()), answer("after"))
 
-    assert asyncio.run(main()) == [old, old, old, new, None]
+    assert asyncio.run(main()) == [old, old, old, None, new]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_requests_and_changes_take_effect_in_the_order_of_their_calls(checkpoint, trained, tmp_path, ranks):
+    """A request with an adapter is prepared on another thread, and the second version comes in two halves."""
+    model, folder = trained(checkpoint)
+    versions = [list(each.state_dict().items()) for each in (open_judge(checkpoint), model)]
+    updates = [[versions[0]], [versions[1][:9], versions[1][9:]]]
+    loras = [None, tenon.LoRARequest("a", 1, save_adapter(tmp_path, checkpoint), load_inplace=True)]
+    options, params = {"enable_lora": True, "tensor_parallel_size": ranks}, replace(LONG, max_tokens=5)
+    expected = [
+        [result.outputs for result in open_llm(each, **options).generate([PROMPTS[0]] * 2, params, lora_request=loras)]
+        for each in (checkpoint, folder)
+    ]
+    assert expected[0][0] != expected[0][1] != expected[1][1] != expected[1][0] != expected[0][0]
+
+    async def main():
+        engine, generator = tenon.AsyncLLM(checkpoint, device="cpu", max_model_len=600, **options), random.Random(0)
+
+        async def answer(request_id, lora):
+            return [each async for each in engine.generate(PROMPTS[0], params, request_id, lora_request=lora)][
+                -1
+            ].outputs
+
+        calls, wanted, version = [], [], 0
+        for number in range(40):
+            if generator.random() < 0.4:
+                version = 1 - version
+                calls += map(engine.update_weights, updates[version])
+                wanted += [None] * len(updates[version])
+            else:
+                kind = generator.randrange(2)
+                calls.append(answer(str(number), loras[kind]))
+                wanted.append(expected[version][kind])
+        last = [answer("last", loras[1]), engine.sleep()]
+        assert await asyncio.gather(*calls, *last) == [*wanted, expected[version][1], None]
+
+    asyncio.run(main())
+
+
+def test_a_request_is_refused_by_an_engine_that_did_not_prepare_it(checkpoint):
+    first, second = (tenon.AsyncLLM(checkpoint, device="cpu") for _ in range(2))
+    with pytest.raises(ValueError, match="the engine that prepared it"):
+        second.submit([first.prepare(PROMPTS[0], LONG)])
 
 
 @pytest.mark.parametrize(("n", "max_tokens"), [(4, 500), (128, 4)])
@@ -132,6 +175,17 @@ def test_a_generator_that_refills_one_buffer_is_refused(checkpoint, trained):
     assert answers(llm) == old
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_only_a_tied_head_may_share_the_memory_of_the_embeddings(tmp_path, is_tied, ranks):
+    llm = open_llm(save_checkpoint(tmp_path, "llama", tie_word_embeddings=is_tied), tensor_parallel_size=ranks)
+    matrix = torch.zeros_like(open_judge(tmp_path).lm_head.weight)
+    with contextlib.nullcontext() if is_tied else pytest.raises(ValueError, match="share their memory"):
+        llm.update_weights({"model.embed_tokens.weight": matrix, "lm_head.weight": matrix})
+    with pytest.raises(ValueError, match="share their memory"):
+        llm.update_weights({"model.norm.weight": matrix[0], "lm_head.weight": matrix})
+
+
 def test_a_change_that_is_cancelled_never_happens_and_changes_keep_their_order(checkpoint, trained):
     may_run = threading.Event()
 
@@ -157,6 +211,15 @@ def test_a_change_that_is_cancelled_never_happens_and_changes_keep_their_order(c
         may_run.set()
         await waiting
         assert await running == await answer()
+        for _ in range(10):  # The request ends just after the cancellation, before the change has looked again.
+            may_run.clear()
+            running, sleep = asyncio.create_task(answer()), asyncio.create_task(engine.sleep(level=2))
+            await asyncio.sleep(0.01)
+            sleep.cancel()
+            await asyncio.sleep(0)
+            may_run.set()
+            await asyncio.wait([running, sleep])
+            assert not await engine.is_sleeping()
         await asyncio.gather(engine.sleep(), engine.wake_up())
         assert not await engine.is_sleeping()
 

@@ -19,6 +19,7 @@ from tenon import _native
 from tenon._engine.backlog import Backlog
 from tenon._engine.choice import Choice, choices_of
 from tenon._engine.feed import Feed
+from tenon._engine.line import Change, Line
 from tenon._engine.request import Request
 from tenon._engine.stream import Inbox, Stream, wake
 from tenon._ranks.launcher import Delivery, RemoteLoop
@@ -42,12 +43,19 @@ class Dispatcher:
         ]
         self._process: int | None = None
         self._is_closed = False
-        self.one_at_a_time = threading.Lock()
-        """Held by whatever changes the weights or the sleep."""
-        self._held: list[int] | None = None
-        self._refusal: str | None = None
+        self._line = Line()
 
-    def submit(self, requests: Sequence[Request], limit: float, owner: object) -> Stream:
+    @contextmanager
+    def reserved_place(self) -> Iterator[int]:
+        """For `submit`. The request then comes before the changes that are asked for while it is prepared."""
+        with self._lock:
+            place = self._line.reserve()
+        try:
+            yield place
+        finally:
+            self._line.give_up(place)
+
+    def submit(self, requests: Sequence[Request], limit: float, owner: object, reserved: int | None = None) -> Stream:
         if self._process not in (None, os.getpid()):
             raise RuntimeError("an LLM that has been used does not survive a fork; create it in the child process")
         # A client's sequences start in order, so those of one adapter must stand together to share steps.
@@ -58,39 +66,49 @@ class Dispatcher:
         with self._lock:
             if self._is_closed:
                 raise RuntimeError(CLOSED)
-            if self._refusal:
-                raise ValueError(self._refusal)
+            place = self._line.place_of(reserved)
+            changes = self._line.changes_before(place)
+            if refusals := [change.refusal for change in changes if change.refusal]:
+                raise ValueError(refusals[0])
             self._start_threads()
-            ids = self._loop.add(native_requests, self._held is not None)
-            if self._held is not None:
-                self._held += ids
+            ids = self._loop.add(native_requests, bool(changes))
+            if changes:
+                self._line.hold(ids, place)
             backlog = Backlog(limit, partial(self._loop.pause, ids), partial(self._loop.resume, ids))
             feed = Feed(Inbox(backlog), requests)
             self._choices.update((id_, (choice, feed)) for id_, choice in zip(ids, choices, strict=True))
         return Stream(feed.inbox, len(ids), partial(self._cancel, ids), owner)
 
-    @contextmanager
-    def drained(self, cancelled: threading.Event | None, refusal: str | None = None) -> Iterator[None]:
-        """Waits until the earlier requests have ended. New ones wait for the end of the block, or get the `refusal`."""
-        with self.one_at_a_time:
-            held: list[int] = []
-            try:
-                with self._lock:
-                    self._held, self._refusal = held, refusal
-                    feeds = {feed for _, feed in list(self._choices.values())}
-                for feed in feeds:  # Its reader may be the very thread that waits here.
-                    feed.inbox.backlog.lift_limit()
-                while (stats := self._loop.stats()).num_waiting + stats.num_running:
-                    if self._is_closed:
-                        raise RuntimeError(CLOSED)
-                    if cancelled and cancelled.is_set():
-                        raise CancelledError
-                    time.sleep(PATIENCE_SECONDS)
-                yield
-            finally:
-                with self._lock:
-                    self._held = self._refusal = None
-                    self._loop.resume(held)
+    def announce(self, refusal: str | None = None) -> Change:
+        """From now until `withdraw`, new requests wait, or get the `refusal`."""
+        with self._lock:
+            return self._line.add_change(refusal)
+
+    def withdraw(self, change: Change) -> None:
+        with self._lock:
+            if freed := self._line.remove_change(change):
+                self._loop.resume(freed)
+
+    def await_turn(self, change: Change) -> None:
+        """Until the earlier changes and requests have ended."""
+        while True:
+            has_turn = self._has_turn(change)
+            # Only afterwards, since whoever cancels a change often ends the requests that it waits for too.
+            if change.is_cancelled:
+                raise CancelledError
+            if has_turn:
+                return
+            if self._is_closed:
+                raise RuntimeError(CLOSED)
+            time.sleep(PATIENCE_SECONDS)
+
+    def _has_turn(self, change: Change) -> bool:
+        with self._lock:
+            is_first = self._line.is_first(change)
+            feeds = {feed for id_, (_, feed) in self._choices.copy().items() if not self._line.is_held(id_)}
+        for feed in feeds:  # Its reader may be the very thread that waits.
+            feed.inbox.backlog.lift_limit()
+        return is_first and not feeds and (stats := self._loop.stats()).num_waiting + stats.num_running == 0
 
     def close(self) -> None:
         if self._process not in (None, os.getpid()):

@@ -18,16 +18,19 @@
 - `Engine.stats()` has the counters of `EngineStats` in `tenon/engine.h`. `Engine.close()` fails what is unfinished.
 """
 
+import itertools
 import math
 import os
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from tenon import _native
 from tenon._engine.backlog import backlog_limit
 from tenon._engine.dispatcher import Dispatcher
+from tenon._engine.line import Change
 from tenon._engine.request import Adapter, Request
 from tenon._engine.stream import Stream
 from tenon._grammar.compiler import Compiler
@@ -36,6 +39,8 @@ from tenon._providers.plugins import PluginPath
 from tenon._ranks.launcher import RemoteLoop
 from tenon._text.tokenizer import Tokenizer
 
+_engine_ids = itertools.count(1)
+
 
 class Engine:
     def __init__(self, options: _native.EngineOptions, plugins: Sequence[PluginPath] = ()) -> None:
@@ -43,13 +48,16 @@ class Engine:
         self._has_ranks = options.tensor_parallel_size > 1
         starts_ranks = self._has_ranks and _native.launched_rank() is None
         self._loop = RemoteLoop(options, plugins) if starts_ranks else _native.EngineLoop(options)
+        self.id = next(_engine_ids)
         self.device: str = self._loop.device
         self.dtype: str = self._loop.dtype
         self.max_model_len: int = self._loop.max_model_len
         self.deterministic: bool = self._loop.deterministic
+        self.has_tied_head: bool = self._loop.has_tied_head
         self._max_num_seqs = options.max_num_seqs
         self._compiler: Compiler | None = None
         self._making_compiler = threading.Lock()
+        self._changing = threading.Lock()
         # The threads know only the dispatcher, so dropping this object ends them and frees the model.
         self._dispatcher = Dispatcher(self._loop)
         self.close = weakref.finalize(self, self._dispatcher.close)
@@ -70,33 +78,46 @@ class Engine:
             self._loop.ask_aside("compile", lark)
         return grammar
 
-    def submit(self, requests: Sequence[Request], *, may_pause: bool = True) -> Stream:
+    def reserved_place(self) -> AbstractContextManager[int]:
+        return self._dispatcher.reserved_place()
+
+    def submit(self, requests: Sequence[Request], *, may_pause: bool = True, place: int | None = None) -> Stream:
         """Queues the requests together. An update's `request_index` is a place in this list.
 
         A reader that keeps every update saves no memory by pauses, and should turn them off: then its batches do not
         depend on how fast it reads.
         """
+        if any(request.engine_id != self.id for request in requests):
+            raise ValueError("a request must be submitted to the engine that prepared it")
         limit = backlog_limit(requests, self._max_num_seqs) if may_pause else math.inf
-        return self._dispatcher.submit(requests, limit, self)
+        return self._dispatcher.submit(requests, limit, self, place)
 
     def load_adapter(self, folder: Path) -> Adapter:
         adapter = Adapter(self._loop.load_adapter(folder.absolute()))
         weakref.finalize(adapter, _remove_adapter, weakref.ref(self), adapter.id, os.getpid()).atexit = False
         return adapter
 
-    def update_weights(self, pairs: list[tuple[str, object]], cancelled: threading.Event | None = None) -> None:
-        """Running requests end under the old weights, and those that arrive meanwhile wait for the new."""
+    def announce(self, *, is_sleep: bool) -> Change:
+        """Puts an update or a sleep in line, until `withdraw`. Later requests wait for an update, or are refused."""
+        return self._dispatcher.announce("the engine is falling asleep; call wake_up first" if is_sleep else None)
+
+    def withdraw(self, change: Change) -> None:
+        self._dispatcher.withdraw(change)
+
+    def update_weights(self, pairs: list[tuple[str, object]], change: Change) -> None:
         if isinstance(self._loop, RemoteLoop):
             pairs = [(name, _native.host_copy(name, tensor)) for name, tensor in pairs]
-        with self._dispatcher.drained(cancelled):
+        self._dispatcher.await_turn(change)
+        with self._changing:
             self._loop.update_weights(pairs)
 
-    def sleep(self, level: int, cancelled: threading.Event | None = None) -> None:
-        with self._dispatcher.drained(cancelled, refusal="the engine is falling asleep; call wake_up first"):
+    def sleep(self, level: int, change: Change) -> None:
+        self._dispatcher.await_turn(change)
+        with self._changing:
             self._loop.sleep(level)
 
     def wake_up(self, *, weights: bool, cache: bool) -> None:
-        with self._dispatcher.one_at_a_time:
+        with self._changing:
             self._loop.wake_up(weights, cache)
 
     def is_sleeping(self) -> bool:

@@ -115,6 +115,7 @@ class Frontend:
             grammar=self._compile(params.structured_outputs) if params.structured_outputs else None,
             adapter=self.adapters.get(lora_request),
             lora_request=lora_request,
+            engine_id=self._engine.id,
         )
         self._engine.check(request.prompt_token_ids, request.settings(0))
         return request

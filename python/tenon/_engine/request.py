@@ -32,6 +32,8 @@ class Request:
     grammar: _native.Grammar | None = None
     adapter: Adapter | None = None
     lora_request: LoRARequest | None = None
+    engine_id: int = 0
+    """Its adapter, its grammar and its check hold only for that engine."""
 
     def settings(self, index: int) -> _native.SamplingParams:
         """What the engine gets for one choice."""

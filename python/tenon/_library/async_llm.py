@@ -50,13 +50,16 @@ class AsyncLLM(AsyncControls):
         check_new_id(request_id, self._claims)
         claim = self._claims[request_id] = _Claim()
 
-        def start() -> Results:
+        def start(place: int | None = None) -> Results:
             request = self.prepare(prompt, sampling_params, lora_request)
-            return Results(request_id, request, self.submit([request]))
+            return Results(request_id, request, self._engine.submit([request], place=place))
 
         try:
-            is_heavy = lora_request is not None or _is_heavy(prompt, sampling_params)
-            results = await asyncio.to_thread(start) if is_heavy else start()
+            if lora_request is not None or _is_heavy(prompt, sampling_params):
+                with self._engine.reserved_place() as place:
+                    results = await asyncio.to_thread(start, place)
+            else:
+                results = start()
             with results.stream as stream:
                 claim.stream = stream
                 if self._claims.get(request_id) is not claim:  # It was aborted while it was prepared.

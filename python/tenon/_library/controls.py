@@ -9,6 +9,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from tenon import _native
+from tenon._engine.engine import Engine
+from tenon._engine.line import Change
 from tenon._library.base import ModelOwner
 from tenon._lora_request import LoRARequest
 from tenon._text.printable import printable_errors
@@ -16,17 +18,23 @@ from tenon._vllm_arguments import check_call_arguments
 
 NamedTensors = Iterable[tuple[str, Any]] | Mapping[str, Any]
 _TAGS = ["weights", "kv_cache"]
+_TIED = ("embed_tokens.weight", "lm_head.weight")
+# The worker must get changes in the order of their places, since each waits for those before it.
+_queueing = threading.Lock()
 
 
 class Controls(ModelOwner):
+    def _change(self, make: Callable[[Change], None], *, is_sleep: bool = False) -> None:
+        _make_and_withdraw(self._engine, self._engine.announce(is_sleep=is_sleep), make)
+
     @printable_errors()
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Takes pairs of a name in the checkpoint and a DLPack tensor. Running requests end under the old weights."""
-        self._engine.update_weights(_listed_pairs(named_tensors))
+        self._change(partial(self._engine.update_weights, _listed_pairs(named_tensors, self._engine.has_tied_head)))
 
     def sleep(self, level: int = 1, **unsupported: object) -> None:
         """Frees the device's memory, once running requests have ended. Level 2 discards the trainable weights."""
-        self._engine.sleep(_checked_level(level, unsupported))
+        self._change(partial(self._engine.sleep, _checked_level(level, unsupported)), is_sleep=True)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """Takes back the memory of "weights", of "kv_cache", or by default of both."""
@@ -70,27 +78,31 @@ class AsyncControls(ModelOwner):
         """One thread, so that a `wake_up` cannot overtake its `sleep`. An asyncio lock would serve only one loop."""
         return ThreadPoolExecutor(1, "tenon-changes")
 
-    async def _change(self, change: Callable[[threading.Event], None]) -> None:
+    async def _change(self, make: Callable[[Change], None], *, is_sleep: bool = False) -> None:
         """A change that is cancelled is dropped, or else finished, before the cancellation goes on."""
-        cancelled = threading.Event()
-        queued = self._in_order.submit(printable_errors()(change), cancelled)
+        engine = self._engine
+        with _queueing:
+            change = engine.announce(is_sleep=is_sleep)
+            queued = self._in_order.submit(_make_and_withdraw, engine, change, printable_errors()(make))
         running = asyncio.wrap_future(queued)
         try:
             await asyncio.shield(running)
         except asyncio.CancelledError:
-            queued.cancel()
-            cancelled.set()
+            change.is_cancelled = True
+            if queued.cancel():
+                engine.withdraw(change)
             await asyncio.gather(running, return_exceptions=True)
             raise
 
     async def update_weights(self, named_tensors: NamedTensors) -> None:
-        await self._change(partial(self._engine.update_weights, _listed_pairs(named_tensors)))
+        pairs = _listed_pairs(named_tensors, self._engine.has_tied_head)
+        await self._change(partial(self._engine.update_weights, pairs))
 
     async def sleep(self, level: int = 1, **unsupported: object) -> None:
-        await self._change(partial(self._engine.sleep, _checked_level(level, unsupported)))
+        await self._change(partial(self._engine.sleep, _checked_level(level, unsupported)), is_sleep=True)
 
     async def wake_up(self, tags: list[str] | None = None) -> None:
-        await self._change(lambda _cancelled: self._blocking.wake_up(tags))
+        await self._change(lambda _change: self._blocking.wake_up(tags))
 
     async def is_sleeping(self) -> bool:
         return await asyncio.to_thread(self._blocking.is_sleeping)
@@ -108,6 +120,13 @@ class AsyncControls(ModelOwner):
         return await asyncio.to_thread(self._blocking.list_loras)
 
 
+def _make_and_withdraw(engine: Engine, change: Change, make: Callable[[Change], None]) -> None:
+    try:
+        make(change)
+    finally:
+        engine.withdraw(change)
+
+
 def _checked_level(level: int, unsupported: Mapping[str, object]) -> int:
     check_call_arguments("sleep", unsupported)
     if level not in (1, 2):
@@ -116,7 +135,7 @@ def _checked_level(level: int, unsupported: Mapping[str, object]) -> int:
 
 
 @printable_errors()
-def _listed_pairs(named_tensors: NamedTensors) -> list[tuple[str, object]]:
+def _listed_pairs(named_tensors: NamedTensors, has_tied_head: bool) -> list[tuple[str, object]]:
     """On the caller's thread, since that has the stream which writes the tensors."""
     wanted = "update_weights takes pairs of a name and a tensor that supports DLPack"
     if not isinstance(named_tensors, Iterable):
@@ -134,9 +153,9 @@ def _listed_pairs(named_tensors: NamedTensors) -> list[tuple[str, object]]:
     # A generator that refills one buffer has overwritten its earlier tensors by now. Only a tied head may share memory.
     owners: dict[int, str] = {}
     for name, tensor in pairs:
-        address = _address_of_values(name, tensor)
-        if not name.endswith("lm_head.weight") and owners.setdefault(address, name) != name:
-            raise ValueError(f"update_weights: {owners[address]} and {name} share their memory; give each its own copy")
+        owner = owners.setdefault(_address_of_values(name, tensor), name)
+        if owner != name and not (has_tied_head and owner.endswith(_TIED) and name.endswith(_TIED)):
+            raise ValueError(f"update_weights: {owner} and {name} share their memory; give each its own copy")
     return pairs
 
 

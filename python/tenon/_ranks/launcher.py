@@ -57,7 +57,7 @@ class RemoteLoop:
         except BaseException:
             self.stop()
             raise
-        self.device, self.dtype, self.max_model_len, self.deterministic = news[1]
+        self.device, self.dtype, self.max_model_len, self.deterministic, self.has_tied_head = news[1]
         for work in (self._make_calls, self._take_progress):
             threading.Thread(target=work, name="tenon-ranks", daemon=True).start()
 

@@ -55,7 +55,7 @@ class Rank:
         loop = _native.EngineLoop(options)
         _start(loop.run)
         _start(self._answer_calls, loop)
-        self._tell("ready", (loop.device, loop.dtype, loop.max_model_len, loop.deterministic))
+        self._tell("ready", (loop.device, loop.dtype, loop.max_model_len, loop.deterministic, loop.has_tied_head))
         while delivery := loop.collect(PATIENCE_SECONDS):
             self._tell("progress", delivery.progress)
             delivery.raise_failure()

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "checkpoint/stored_float.h"
 #include "checkpoint/stored_weights.h"
@@ -67,30 +68,13 @@ class AdapterReader {
     refuse_stray_tensors(stored_, target);
   }
 
-  void add_site(const LoraSite& site, LoraAdapter& adapter) const {
-    std::vector<int64_t> ranks;
-    int64_t outputs = 0;
-    for (const LinearModule& module : site) {
-      const auto [rank, scaling] = rank_and_scaling(module);
-      ranks.push_back(rank);
-      adapter.ranks.push_back(static_cast<int32_t>(rank));
-      adapter.scalings.push_back(static_cast<float>(scaling));
-      outputs += module.held_shape()[0];
-    }
-    LoraAdapter::Site& held = adapter.sites.emplace_back();
-    HostMatrix b(target_->dtype, {std::ranges::max(ranks), outputs});
-    for (int64_t slice = 0, first = 0; slice < std::ssize(site); first += site[slice++].held_shape()[0]) {
-      const LinearModule& module = site[slice];
-      const int64_t rank = ranks[slice];
-      HostMatrix a(target_->dtype, {rank, module.held_shape()[1]});
-      if (rank > 0) {
-        const Tensor columns = b.values.narrow(0, 0, rank).narrow(1, first, module.held_shape()[0]);
-        copy_share(module, /*axis=*/1, read(module, kLoraA, {rank, module.shape[1]}).values, a.values);
-        copy_share(module, /*axis=*/0, read(module, kLoraB, {module.shape[0], rank}).values, columns.move_axis(0, 1));
-      }
-      held.a.push_back(std::move(a.memory));
-    }
-    held.b = std::move(b.memory);
+  void add_module(const LinearModule& module, LoraFactors& whole) const {
+    const auto [rank, scaling] = rank_and_scaling(module);
+    whole.ranks.push_back(static_cast<int32_t>(rank));
+    whole.scalings.push_back(static_cast<float>(scaling));
+    if (rank == 0) return;
+    append(module, kLoraA, {rank, module.shape[1]}, whole.values);
+    append(module, kLoraB, {module.shape[0], rank}, whole.values);
   }
 
  private:
@@ -109,8 +93,8 @@ class AdapterReader {
     return {rank, config_.scaling(name)};
   }
 
-  /// The whole of it, so that every rank refuses the same adapters.
-  HostMatrix read(const LinearModule& module, std::string_view factor, const Dims& shape) const {
+  void append(const LinearModule& module, std::string_view factor, const Dims& shape,
+              std::vector<std::byte>& bytes) const {
     const std::string name = text("{}{}", module.name, factor);
     const StoredTensor& tensor = stored_.at(name);
     const StoredFloat* type = StoredFloat::named(tensor.type);
@@ -118,22 +102,16 @@ class AdapterReader {
             tensor.source->file, tensor.name, tensor.type);
     require(tensor.shape == shape, "{}: tensor {} has shape {}, but the model and adapter_config.json imply {}",
             tensor.source->file, tensor.name, tensor.shape, shape);
-    HostMatrix matrix(target_->dtype, shape);
-    stored_.read(name, 0, matrix.values);
+    const size_t start = bytes.size();
+    bytes.resize(start + shape.product() * size_of(target_->dtype));
+    const Tensor matrix = Tensor::contiguous(host_device(), &bytes[start], target_->dtype, shape);
+    stored_.read(name, 0, matrix);
     const bool is_finite = visit_float(target_->dtype, [&]<class T>(T) {
-      const T* const values = matrix.values.data<T>();
+      const T* const values = matrix.data<T>();
       return std::all_of(values, values + shape.product(), [](T x) { return std::isfinite(static_cast<float>(x)); });
     });
     require(is_finite, "{}: tensor {} holds a value that is not finite in {}", tensor.source->file, tensor.name,
             target_->dtype);
-    return matrix;
-  }
-
-  /// `axis` is the one that the factor has in common with the module's weight.
-  static void copy_share(const LinearModule& module, int axis, const Tensor& whole, const Tensor& held) {
-    const bool is_cut = module.share && module.share_axis == axis;
-    const Tensor own = is_cut ? whole.narrow(axis, module.share->start, module.share->length) : whole;
-    copy_elements(held.narrow(axis, 0, own.shape[axis]), own);
   }
 
   const LoraTarget* target_;
@@ -141,16 +119,62 @@ class AdapterReader {
   StoredWeights stored_;
 };
 
+/// `axis` is the one that the factor has in common with the module's weight.
+void copy_share(const LinearModule& module, int axis, const Tensor& whole, const Tensor& held) {
+  const bool is_cut = module.share && module.share_axis == axis;
+  const Tensor own = is_cut ? whole.narrow(axis, module.share->start, module.share->length) : whole;
+  copy_elements(held.narrow(axis, 0, own.shape[axis]), own);
+}
+
+/// Moves `values` past the site's factors.
+LoraAdapter::Site share_of_site(const LoraSite& site, std::span<const int32_t> ranks, DType dtype,
+                                const std::byte*& values) {
+  const auto next_factor = [&](const Dims& shape) {
+    const Tensor factor = Tensor::contiguous(host_device(), const_cast<std::byte*>(values), dtype, shape);
+    values += factor.bytes();
+    return factor;
+  };
+  int64_t outputs = 0;
+  for (const LinearModule& module : site) outputs += module.held_shape()[0];
+  LoraAdapter::Site held;
+  HostMatrix b(dtype, {std::ranges::max(ranks), outputs});
+  for (int64_t slice = 0, first = 0; slice < std::ssize(site); first += site[slice++].held_shape()[0]) {
+    const LinearModule& module = site[slice];
+    const int64_t rank = ranks[slice];
+    HostMatrix a(dtype, {rank, module.held_shape()[1]});
+    if (rank > 0) {
+      const Tensor columns = b.values.narrow(0, 0, rank).narrow(1, first, module.held_shape()[0]);
+      copy_share(module, /*axis=*/1, next_factor({rank, module.shape[1]}), a.values);
+      copy_share(module, /*axis=*/0, next_factor({module.shape[0], rank}), columns.move_axis(0, 1));
+    }
+    held.a.push_back(std::move(a.memory));
+  }
+  held.b = std::move(b.memory);
+  return held;
+}
+
 }  // namespace
 
-std::shared_ptr<const LoraAdapter> read_lora_adapter(const std::filesystem::path& folder,
-                                                     const std::shared_ptr<const LoraTarget>& target) {
-  require(target->settings.max_loras > 0, "the adapter {} cannot be used, since enable_lora is not set",
+LoraFactors read_lora_factors(const std::filesystem::path& folder, const LoraTarget& target) {
+  require(target.settings.max_loras > 0, "the adapter {} cannot be used, since enable_lora is not set",
           folder.string());
-  const AdapterReader reader(folder, *target);
-  auto adapter = std::make_shared<LoraAdapter>();
-  adapter->target = target;
-  for (const LoraSite& site : target->sites) reader.add_site(site, *adapter);
+  const AdapterReader reader(folder, target);
+  LoraFactors whole;
+  for (const LoraSite& site : target.sites) {
+    for (const LinearModule& module : site) reader.add_module(module, whole);
+  }
+  return whole;
+}
+
+std::shared_ptr<const LoraAdapter> take_lora_share(const LoraFactors& whole,
+                                                   const std::shared_ptr<const LoraTarget>& target) {
+  auto adapter = std::make_shared<LoraAdapter>(LoraAdapter{target, {}, whole.ranks, whole.scalings});
+  std::span<const int32_t> ranks = whole.ranks;
+  const std::byte* values = whole.values.data();
+  for (const LoraSite& site : target->sites) {
+    adapter->sites.push_back(share_of_site(site, ranks.first(site.size()), target->dtype, values));
+    ranks = ranks.subspan(site.size());
+  }
   return adapter;
 }
 

@@ -35,9 +35,19 @@ struct LoraAdapter {
   std::vector<float> scalings;
 };
 
+/// A whole adapter in the model's dtype. It is read once for all ranks, since a trainer may rewrite its files any time.
+struct LoraFactors {
+  /// As in LoraAdapter.
+  std::vector<int32_t> ranks;
+  std::vector<float> scalings;
+  std::vector<std::byte> values;  ///< The lora_A and then the lora_B of each module in turn.
+};
+
 /// Reads a folder as PEFT saves it. Throws InvalidInput, which names the cause, for one that does not fit or that needs
 /// more than plain LoRA. Safe to call from any thread.
-std::shared_ptr<const LoraAdapter> read_lora_adapter(const std::filesystem::path& folder,
-                                                     const std::shared_ptr<const LoraTarget>& target);
+LoraFactors read_lora_factors(const std::filesystem::path& folder, const LoraTarget& target);
+
+std::shared_ptr<const LoraAdapter> take_lora_share(const LoraFactors& whole,
+                                                   const std::shared_ptr<const LoraTarget>& target);
 
 }  // namespace tenon
