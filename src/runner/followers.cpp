@@ -71,10 +71,10 @@ class Follower {
 
   void operator()(const LoadAdapter& order) {
     LoraFactors whole;
-    whole.ranks = receive_array<int32_t>(order.num_modules);
-    whole.scalings = receive_array<float>(order.num_modules);
-    whole.values = receive_array<std::byte>(order.num_bytes);
-    const auto kept = receive_array<AdapterId>(order.num_kept);
+    whole.ranks = receive<std::vector<int32_t>>(order.num_modules);
+    whole.scalings = receive<std::vector<float>>(order.num_modules);
+    whole.values = receive<std::vector<std::byte>>(order.num_bytes);
+    const auto kept = receive<std::vector<AdapterId>>(order.num_kept);
     std::erase_if(adapters_, [&](const auto& entry) { return std::ranges::count(kept, entry.first) == 0; });
     adapters_[order.id] = worker_->model().share_of(whole);
     await_all(*team_);
@@ -83,7 +83,7 @@ class Follower {
   void operator()(const PutAdapter& order) { worker_->model().put_adapter(order.slot, adapters_.at(order.id)); }
 
   void operator()(const UpdateWeight& order) {
-    const std::string name = receive_text(order.name_size);
+    const auto name = receive<std::string>(order.name_size);
     const Buffer values = host_device().allocate(order.shape.product() * size_of(order.dtype));
     team_->receive(values.data());
     const NamedTensor tensor{name, Tensor::contiguous(host_device(), values.data(), order.dtype, order.shape)};
@@ -103,15 +103,9 @@ class Follower {
  private:
   Fence* done_of(const PlanKey& key) const { return worker_->plans().buffers(key.buffers).done.get(); }
 
-  template <class T>
-  std::vector<T> receive_array(size_t size) {
-    std::vector<T> received(size);
-    team_->receive(received.data());
-    return received;
-  }
-
-  std::string receive_text(size_t size) {
-    std::string received(size, '\0');
+  template <class Array>
+  Array receive(size_t size) {
+    Array received(size, typename Array::value_type{});
     team_->receive(received.data());
     return received;
   }

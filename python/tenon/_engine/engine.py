@@ -57,7 +57,6 @@ class Engine:
         self._max_num_seqs = options.max_num_seqs
         self._compiler: Compiler | None = None
         self._making_compiler = threading.Lock()
-        self._changing = threading.Lock()
         # The threads know only the dispatcher, so dropping this object ends them and frees the model.
         self._dispatcher = Dispatcher(self._loop)
         self.close = weakref.finalize(self, self._dispatcher.close)
@@ -108,17 +107,14 @@ class Engine:
         if isinstance(self._loop, RemoteLoop):
             pairs = [(name, _native.host_copy(name, tensor)) for name, tensor in pairs]
         self._dispatcher.await_turn(change)
-        with self._changing:
-            self._loop.update_weights(pairs)
+        self._loop.update_weights(pairs)
 
     def sleep(self, level: int, change: Change) -> None:
         self._dispatcher.await_turn(change)
-        with self._changing:
-            self._loop.sleep(level)
+        self._loop.sleep(level)
 
     def wake_up(self, *, weights: bool, cache: bool) -> None:
-        with self._changing:
-            self._loop.wake_up(weights, cache)
+        self._loop.wake_up(weights, cache)
 
     def is_sleeping(self) -> bool:
         return self._loop.is_sleeping()

@@ -23,7 +23,7 @@ class Line:
         self._held: dict[int, int] = {}  # From a sequence's id to its place.
 
     def reserve(self) -> int:
-        """A place for a request that is still being prepared. Later changes wait until it joins or gives up."""
+        """A place for a request that is still being prepared. Later changes wait until it is given up."""
         place = next(self._places)
         self._reserved.add(place)
         return place
