@@ -24,6 +24,7 @@ const std::vector<PerRow>* per_row_tensors(std::string_view op) {
       {"add_norm_linear", {{"out"}, {"input"}, {"residual"}}},
       {"compute_topk_logprobs",
        {{"logprobs"}, {"logits"}, {"sampled_token_ids"}, {"logprob_token_ids"}, {"selected_token_ranks"}}},
+      {"fp8_block_mlp", {{"out"}, {"input"}, {"residual"}}},
       {"fused_add_rms_norm", with_residual},
       {"fused_experts", experts},
       {"gelu_tanh_and_mul", in_and_out},

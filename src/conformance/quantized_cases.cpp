@@ -1,5 +1,5 @@
 #include "conformance/operands.h"
-#include "ops/fused/quantized_projection.h"
+#include "ops/fused/fp8_block_mlp.h"
 #include "ops/fused/routed_experts.h"
 
 namespace tenon::conformance {
@@ -9,6 +9,8 @@ using enum DType;
 
 // As for fused_experts.
 constexpr double kMixtureAllowance = 4;
+// Where the short sums of tensor cores for float8 move some activations across a tie.
+constexpr double kOneFloat8Step = 16;
 
 /// Each element is `value_of` a number, and the numbers are 0 to numel - 1 in random order.
 Tensor drawn(Operands& o, const Tensor& tensor, const std::function<double(uint32_t)>& value_of) {
@@ -231,6 +233,31 @@ void add_projections(std::vector<Case>& cases) {
   add_projection(cases, {kFloat8E4M3, 0, 0}, {9, 8, 48}, "float8, fixed");
 }
 
+/// `size` is the tokens, their width, and the MLP's width.
+void add_mlp(std::vector<Case>& cases, const Dims& size, std::string_view steps) {
+  const auto has = [=](std::string_view step) { return steps.find(step) != std::string_view::npos; };
+  const auto make = [=](Operands& o) {
+    const Format format{.type = kFloat8E4M3, .group_size = 128, .block_rows = 64, .scale_type = kFloat32};
+    const ops::QuantizedMatrix first = matrix(o, format, {2 * size[2], size[1]});
+    const ops::QuantizedMatrix second = matrix(o, format, {size[1], size[2]});
+    const Tensor input = o.normal(size.without(2));
+    return ops::Fp8BlockMlp{.input = input,
+                            .residual = has("norm") ? o.normal(input.shape) : Tensor(),
+                            .norm_weight = has("norm") ? o.normal({size[1]}, 0.5) : Tensor(),
+                            .epsilon = 1e-5,
+                            .gemma_norm = has("gemma"),
+                            .w1 = first.values,
+                            .w1_scale = first.scales,
+                            .w1_bias = has("bias") ? o.normal({2 * size[2]}) : Tensor(),
+                            .activation = has("gelu") ? "gelu_tanh" : "silu",
+                            .w2 = second.values,
+                            .w2_scale = second.scales,
+                            .w2_bias = has("bias") ? o.normal({size[1]}) : Tensor(),
+                            .out = has("in place") ? input : o.blank(input.shape)};
+  };
+  cases.push_back({text("sizes {}, {}", size, steps), make, kOneFloat8Step});
+}
+
 /// `size` is the tokens, their width, an expert's width, the experts, and how many a token chooses.
 ops::QuantizedExperts experts(Operands& o, const Format& format, const Dims& size) {
   const ops::QuantizedMatrix first = matrix(o, format, {size[3], 2 * size[2], size[1]});
@@ -285,8 +312,7 @@ void add_mixtures(std::vector<Case>& cases) {
   add({kFloat8E4M3, 32, 32}, {3, 64, 64, 2, 2}, "float8 by group");
   add({kFloat8E4M3}, {12, 35, 9, 2, 2}, "float8 by token");
   add({kFloat8E4M3, 0, 0}, {3, 40, 16, 3, 2}, "float8, fixed");
-  // Tensor cores for float8 take these, and their short sums move some activations across a tie.
-  constexpr double kOneFloat8Step = 16;
+  // Tensor cores for float8 take these.
   add({kFloat8E4M3, 128, 128}, {1, 256, 128, 3, 2}, "float8 by group", kOneFloat8Step);
   add({kFloat8E4M3}, {9, 32, 16, 2, 2}, "float8 by token", kOneFloat8Step);
   add({kFloat8E4M3}, {70, 16, 16, 2, 2}, "float8, fixed", kOneFloat8Step);
@@ -316,6 +342,8 @@ std::vector<Case> quantized_cases() {
   add_weight_only(cases);
   add_scaled(cases);
   add_projections(cases);
+  add_mlp(cases, {131, 128, 256}, "norm, silu, in place");
+  add_mlp(cases, {259, 128, 128}, "gemma norm, gelu, bias");
   add_mixtures(cases);
   return cases;
 }

@@ -20,6 +20,11 @@ struct Fp8Scaling {
   TENON_HOST_DEVICE float scale_for(float magnitude) const {
     if (fixed != nullptr) return *fixed;
     if (upper_bound != nullptr && *upper_bound < magnitude) magnitude = *upper_bound;
+    return scale_for_magnitude(magnitude);
+  }
+
+  /// Without `fixed` and `upper_bound`.
+  TENON_HOST_DEVICE float scale_for_magnitude(float magnitude) const {
     const float scale = (magnitude < least_magnitude ? least_magnitude : magnitude) / Float8E4M3::kMax;
     return scale < least_scale ? least_scale : scale;
   }

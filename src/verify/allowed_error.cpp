@@ -5,6 +5,7 @@
 #include "ops/fused/conv_delta_rule_norm.h"
 #include "ops/linear.h"
 #include "ops/lora_shrink.h"
+#include "ops/per_token_group_quant_fp8.h"
 #include "selection/host_mirror.h"
 
 namespace tenon::verify {
@@ -57,6 +58,8 @@ AllowedError allowed_error(const Call& call, const Tensor& output) {
   int roundings = 0;
   double loss = 0;
   double bias = 0;
+  double least_share = 0;
+  bool has_multiplied = false;
   for (const Call& part : calls) {
     const Accuracy accuracy = part.accuracy();
     roundings += accuracy.roundings;
@@ -66,9 +69,15 @@ AllowedError allowed_error(const Call& call, const Tensor& output) {
     if (accuracy.rounds_inside) bias += conformance::precision_of(output.dtype) / 8;
     // Tensor cores cut their sums towards zero, once in eight terms at most.
     bias += kFloat32Unit * static_cast<double>(accuracy.product_length) / 4;
+    // A product's result that rounds the other way can then move by a step of float8. Half of that is enough, since the
+    // share applies to an element and again to its row's maximum.
+    if (has_multiplied && part.name() == ops::PerTokenGroupQuantFp8::kName) {
+      least_share = conformance::precision_of(DType::kFloat8E4M3) / 2;
+    }
+    has_multiplied |= accuracy.product_length > 0;
   }
   if (roundings == 0) return {};
-  return {{.relative = roundings * conformance::precision_of(output.dtype) + kDeviations * loss,
+  return {{.relative = std::max(roundings * conformance::precision_of(output.dtype), least_share) + kDeviations * loss,
            .scale = scale_for(call, calls.size()),
            .absolute = output.dtype == DType::kFloat16 ? roundings * 0x1p-24 : 0},
           bias + kDeviationsOfRow * loss};

@@ -60,6 +60,7 @@ TEST(Sweep, ChecksTheInvarianceOfProductsNormsAndAttention) {
                                           "scaled_linear",
                                           "weight_only_linear",
                                           "quantized_projection",
+                                          "fp8_block_mlp",
                                           "ggml_mul_mat_a8",
                                           "fused_experts",
                                           "quantized_experts",

@@ -28,6 +28,7 @@ from quantized_checkpoints import (
 )
 from real_widths import generate_at_batch, save_shape
 from support import (
+    ROOT,
     all_tokens,
     assert_right_in_float32,
     assert_right_in_half,
@@ -324,6 +325,28 @@ def test_bits_depend_on_neither_batch_nor_phase(quantized, scheme, dtype, device
         assert torch.equal(scores(generate(llm, [*company, prompt], 12)[-1]), scores(alone))
 
 
+@pytest.fixture
+def wide_fp8_llama(tmp_path):
+    """Two layers, since the last one's MLP sees only a prompt's last token."""
+    config = json.loads((ROOT / "benchmarks/llama-3.1-8b/config.json").read_text())
+    changes = {"num_hidden_layers": 2, "vocab_size": 1000, "quantization_config": SCHEMES["qwen-fp8"].config}
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    return tmp_path
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("length", [700, 1100, 4200])
+def test_a_long_fp8_prompt_has_the_bits_of_its_short_chunks(wide_fp8_llama, device, length):
+    def scored(step_tokens):
+        options = {"max_num_batched_tokens": step_tokens, "max_num_seqs": 4, "max_model_len": 8192}
+        llm = open_llm(
+            wide_fp8_llama, device, dtype="bfloat16", load_format="dummy", skip_tokenizer_init=True, **options
+        )
+        return scores(generate(llm, random_prompts(length), 2)[0])
+
+    assert torch.equal(scored(8192), scored(100))
+
+
 @pytest.mark.parametrize("scheme", ["w4a16-zeros", "gptq-desc-act", "qwen-fp8", "fp8-static"])
 def test_dummy_weights_follow_the_config(quantized, scheme):
     folder = quantized(scheme).folder
@@ -355,6 +378,14 @@ def test_a_step_reads_the_narrow_weights(plain, quantized):
 @pytest.mark.parametrize("scheme", ["gptq-desc-act", "qwen-fp8"])
 def test_verify_passes(quantized, scheme, device):
     run_tenon("verify", quantized(scheme).folder, f"--device={device}", "--dtype=bfloat16", "--max-tokens=2")
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_verify_passes_a_long_fp8_prompt(quantized, device):
+    prompt = " ".join(map(str, random_prompts(250)[0]["prompt_token_ids"]))
+    options = [f"--device={device}", "--dtype=bfloat16", "--max-tokens=1", "--skip-tokenizer-init", "--json"]
+    report = run_tenon("verify", quantized("qwen-fp8").folder, f"--prompt={prompt}", *options).stdout
+    assert ("fp8_block_mlp" in report) == (torch.cuda.get_device_capability() == (9, 0))
 
 
 def with_group(scheme, **changes):

@@ -32,13 +32,10 @@ Mlp::Mlp(const Scope& scope, const MlpConfig& config)
       down_(Projection::row_parallel(scope, intermediate(scope, config, "down_proj"), config.hidden_size,
                                      config.has_bias)) {}
 
-Tensor Mlp::operator()(CallSink& sink, BlockInput&& x) const {
-  const Tensor gated = gate_up_.gated(sink, x, activation_);
-  return down_(sink, gated, /*out=*/x.computed(sink));
-}
+Tensor Mlp::operator()(CallSink& sink, BlockInput&& x) const { return (*this)(sink, x, /*out=*/x.buffer()); }
 
 Tensor Mlp::operator()(CallSink& sink, BlockInput& x, const Tensor& out) const {
-  return down_(sink, gate_up_.gated(sink, x, activation_), out);
+  return gate_up_.gated(sink, x, activation_, down_, out);
 }
 
 }  // namespace tenon

@@ -61,6 +61,24 @@ const AdaptedSink* Projection::adapters_in(const CallSink& sink) const {
   return lora_site_ ? dynamic_cast<const AdaptedSink*>(&sink) : nullptr;
 }
 
+const QuantizedLinear* Projection::lone_quantized(const CallSink& sink) const {
+  return matrices_.size() == 1 && adapters_in(sink) == nullptr ? matrices_.front().quantized.get() : nullptr;
+}
+
+Tensor Projection::gated(CallSink& sink, BlockInput& input, Activation activation, const Projection& down,
+                         const Tensor& out) const {
+  const QuantizedLinear* gate_and_up = lone_quantized(sink);
+  const QuantizedLinear::RestOfMlp rest{input.awaited_norm(), tensor_or_none(matrices_.front().bias), activation,
+                                        down.lone_quantized(sink), tensor_or_none(down.matrices_.front().bias)};
+  const std::optional<Call> whole =
+      gate_and_up != nullptr ? gate_and_up->fused_mlp(rest, input.buffer(), out) : std::nullopt;
+  if (!whole) return down(sink, project(sink, input, activation), out);
+  input.take_norm();
+  sink.call(*whole);
+  if (down.summed_over_) down.summed_over_->sum(sink, out);
+  return out;
+}
+
 Tensor Projection::operator()(CallSink& sink, const Tensor& input, const Tensor& out) const {
   for (int64_t first = 0; const auto& [plain, quantized, bias, outputs] : matrices_) {
     const Tensor columns = matrices_.size() == 1 ? out : out.narrow(out.rank() - 1, first, outputs);

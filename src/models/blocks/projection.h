@@ -27,10 +27,9 @@ class Projection {
   static Projection of_vocabulary(const Scope& scope, int64_t inputs, const Part& tokens);
 
   Tensor operator()(CallSink& sink, BlockInput& input) const { return project(sink, input, /*gating=*/{}); }
-  /// activation(gate) * up, where the two parts are gate and up.
-  Tensor gated(CallSink& sink, BlockInput& input, Activation activation = Activation::kSilu) const {
-    return project(sink, input, activation);
-  }
+  /// down(activation(gate) * up), where the two parts are gate and up. It writes `out`, and returns it.
+  Tensor gated(CallSink& sink, BlockInput& input, Activation activation, const Projection& down,
+               const Tensor& out) const;
   /// Writes `out`, and returns it.
   Tensor operator()(CallSink& sink, const Tensor& input, const Tensor& out) const;
   /// Writes the weight's `rows` to `out`, as an embedding does.
@@ -50,6 +49,8 @@ class Projection {
   Projection(const Scope& scope, std::span<const LinearModule> modules, bool has_bias);
 
   Tensor project(CallSink& sink, BlockInput& input, std::optional<Activation> gating) const;
+  /// Null unless it is one quantised matrix, which this step does not adapt.
+  const QuantizedLinear* lone_quantized(const CallSink& sink) const;
   /// Null unless this step adapts this projection.
   const AdaptedSink* adapters_in(const CallSink& sink) const;
 

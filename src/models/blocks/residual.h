@@ -34,7 +34,11 @@ class BlockInput {
   BlockInput(const BlockInput&) = delete;  // The norm would run twice.
   BlockInput& operator=(const BlockInput&) = delete;
 
-  /// Runs the norm, if it is still awaited. After a projection has run it, this only names the buffer.
+  /// Where the values are, or will be once the norm has run.
+  const Tensor& buffer() const { return values_; }
+  const std::optional<AwaitedNorm>& awaited_norm() const { return awaited_; }
+
+  /// Runs the norm, if it is still awaited.
   const Tensor& computed(CallSink& sink);
   /// Hands the norm, if it is still awaited, to a caller that will run it.
   std::optional<AwaitedNorm> take_norm() { return std::exchange(awaited_, {}); }

@@ -1,6 +1,6 @@
 #include "models/quantization/scaled_products.h"
 
-#include "ops/fused/quantized_projection.h"
+#include "ops/fused/fp8_block_mlp.h"
 #include "ops/fused/routed_experts.h"
 #include "ops/index_select.h"
 
@@ -43,11 +43,32 @@ class Linear final : public QuantizedLinear {
     sink.call(call);
   }
 
+  std::optional<Call> fused_mlp(const RestOfMlp& rest, const Tensor& input, const Tensor& out) const override {
+    const auto* down = dynamic_cast<const Linear*>(rest.down);
+    if (down == nullptr || !quantizes_by_group() || !down->quantizes_by_group()) return {};
+    const AwaitedNorm norm = rest.norm.value_or(AwaitedNorm());
+    return ops::Fp8BlockMlp{.input = input,
+                            .residual = norm.residual,
+                            .norm_weight = norm.weight,
+                            .epsilon = norm.epsilon,
+                            .gemma_norm = norm.gemma_norm,
+                            .w1 = *weights_.values,
+                            .w1_scale = *weights_.scales,
+                            .w1_bias = rest.bias,
+                            .activation = std::string(name_of(rest.activation)),
+                            .w2 = *down->weights_.values,
+                            .w2_scale = *down->weights_.scales,
+                            .w2_bias = rest.down_bias,
+                            .out = out};
+  }
+
   void look_up(CallSink& /*sink*/, const Tensor& /*rows*/, const Tensor& /*out*/) const override {
     refuse("{} is quantised, but Tenon runs this format with plain embeddings", weights_.name);
   }
 
  private:
+  bool quantizes_by_group() const { return weights_.input == InputScaling::kPerGroup; }
+
   ScaledWeights weights_;
   std::optional<Shard> gathered_from_;
 };

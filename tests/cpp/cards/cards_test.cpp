@@ -5,9 +5,9 @@
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/fused/add_norm_linear.h"
 #include "ops/fused/conv_delta_rule_norm.h"
+#include "ops/fused/fp8_block_mlp.h"
 #include "ops/fused/ggml_projection.h"
 #include "ops/fused/linear_pick.h"
-#include "ops/fused/quantized_projection.h"
 #include "ops/fused/rope_cache_attention.h"
 #include "ops/fused/routed_experts.h"
 #include "ops/ggml_experts.h"
@@ -214,6 +214,15 @@ class Step {
                                .out = rows(m_.hidden)});
   }
 
+  void fp8_block_mlp() {
+    call(ops::Fp8BlockMlp{.input = rows(m_.hidden),
+                          .w1 = tensor({2 * m_.inner, m_.hidden}, kFloat8E4M3),
+                          .w1_scale = tensor({2 * m_.inner / 128, m_.hidden / 128}, kFloat32),
+                          .w2 = tensor({m_.hidden, m_.inner}, kFloat8E4M3),
+                          .w2_scale = tensor({m_.hidden / 128, m_.inner / 128}, kFloat32),
+                          .out = rows(m_.hidden)});
+  }
+
   /// The MLP or the experts, in GGUF's blocks of this type.
   void gguf_mlp(int64_t type) {
     const auto blocks = [&](const Dims& shape) { return tensor(find_block_format(type)->stored_shape(shape), kUInt8); };
@@ -397,6 +406,14 @@ TEST(Card, KeepsQuantizedWeightsOnTensorCores) {
                        {{4096}, true, "float8_tiles_kernel", general}});
   expect(kUInt8, {{tokens, true, general, general}});
   expect_pins(kModels, [](Step& step) { step.quantized_mlp(kInt32, 32); }, {{tokens, true, general, general}});
+}
+
+TEST(Card, StagesOnlyTheInputOfALongFloat8MlpOnHopper) {
+  for (const Model& model : {kQwen3, kLlama}) {
+    Step step(model, 4096);
+    step.fp8_block_mlp();
+    EXPECT_EQ(step.launches.size(), is_hopper() ? 3 : 4) << model.name;
+  }
 }
 
 TEST(Card, GivesGgufBlocksTheirKernels) {

@@ -62,6 +62,7 @@ struct AddedNorm {
   Tensor weight;
   float epsilon = 0;
   bool adds_one = false;
+  bool writes_input = true;  ///< Staging need not, if the call will overwrite it.
 };
 
 struct ProductCall {

@@ -1,8 +1,7 @@
+#include "ops/fused/fp8_block_mlp.h"
 #include "providers/cuda/nvidia/cluster.cuh"
-#include "providers/cuda/nvidia/gated_pair.cuh"
-#include "providers/cuda/nvidia/quad_transpose.cuh"
+#include "providers/cuda/nvidia/quantized_float8_results.cuh"
 #include "providers/cuda/nvidia/quantized_providers.cuh"
-#include "providers/cuda/nvidia/quantized_wgmma.cuh"
 
 // Float8 times float8 for many tokens on Hopper. The blocks are persistent, and have tokens as M. A tile is 128 tokens
 // by one or two panels, which are the tiles of weights of quantized_tile.cuh. Two warpgroups take 64 tokens each, and
@@ -16,15 +15,20 @@ namespace {
 using T = GPU_BFLOAT16;
 
 constexpr int kThreads = kMultipliers + kWarpgroupSize;
-constexpr StagedLayout kLayout = hopper_layout(Format::kFloat8, kWideTokens);
-constexpr int kValuesBytes = kLayout.values_bytes();
-constexpr int kRecordBytes = kLayout.record_bytes();
-constexpr int kSums = kTileRows / 2;  ///< Of a thread, in a panel.
+constexpr int kValuesBytes = kFloat8Layout.values_bytes();
+constexpr int kRecordBytes = kFloat8Layout.record_bytes();
+
+/// The staged input of a next product, which a wide, gated tile may write in place of its output.
+struct NextInput {
+  std::byte* records = nullptr;
+  ops::Fp8Scaling scaling = {};
+};
 
 struct Params {
   TensorMap weights;
   Product product;
   float4* earlier_spans;
+  NextInput next;
 };
 
 template <int kPanels>
@@ -38,14 +42,8 @@ struct Shared {
     float2 weight_scales[kPanels];  ///< Of each half of a panel.
   };
 
-  struct alignas(kWideBytes) Epilogue {
-    float2 scales_and_biases[kPanels][kTileRows];
-    int rows[kWideTokens];  ///< Of the output, or -1.
-    float row_scales[kWideTokens];
-  };
-
   Stage stages[kStages];
-  Epilogue epilogue;
+  EpilogueOperands<kPanels> epilogue;
   Ring<kStages> ring;
   Ring<1> epilogue_ring;
 };
@@ -145,12 +143,9 @@ class Block {
         if (is_last) break;
       }
       shared_.epilogue_ring.await_full(done);
-      if (p_.bias == nullptr && !p_.scales_totals && p_.row_scales.data == nullptr &&
-          p_.activation == Activation::kSilu) {
-        p_.gated ? write<true, true>(totals, task, warp) : write<false, true>(totals, task, warp);
-      } else {
-        p_.gated ? write<true, false>(totals, task, warp) : write<false, false>(totals, task, warp);
-      }
+      const bool is_plain = p_.bias == nullptr && !p_.scales_totals && p_.row_scales.data == nullptr &&
+                            p_.activation == Activation::kSilu;
+      is_plain ? finish<true>(totals, task, warp) : finish<false>(totals, task, warp);
       shared_.epilogue_ring.release_alone(done++);
     });
   }
@@ -246,42 +241,17 @@ class Block {
     }
   }
 
-  /// As TileWriter. A quad trades its fragments of 32 columns, so that each lane stores 16 bytes. The tensor cores
-  /// wait for this, so the usual call, with nothing to scale or add and no activation but SiLU, has its own code.
-  template <bool kGated, bool kIsPlain>
-  __device__ void write(const float (&totals)[kPanels][kSums], const Task& task, int warp) const {
-    constexpr int kColumns = kGated ? kHalfRows : kTileRows;
-    const auto& epilogue = shared_.epilogue;
-    const int quad_lane = lane_index() % 4;
-    const int rows[2] = {epilogue.rows[first_token(warp)], epilogue.rows[first_token(warp) + 8]};
-    const float scales[2] = {epilogue.row_scales[first_token(warp)], epilogue.row_scales[first_token(warp) + 8]};
-    const auto results = [&](int panel, int column, int half) {
-      const float4 terms = reinterpret_cast<const float4*>(epilogue.scales_and_biases[panel] + column)[quad_lane];
-      const float* pair = &totals[panel][column / 2 + 2 * half];
-      if (kIsPlain) return pack_pair<T>(pair[0], pair[1]);
-      return pack_pair<T>(fmaf(pair[0], scales[half] * terms.x, terms.y),
-                          fmaf(pair[1], scales[half] * terms.z, terms.w));
-    };
-#pragma unroll
-    for (int first = 0; first < kPanels * kColumns; first += 32) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t words[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int column = first % kColumns + 8 * i;
-          words[i] = results(first / kColumns, column, half);
-          if constexpr (kGated)
-            words[i] = gated_pair<T>(kIsPlain ? Activation::kSilu : p_.activation, words[i],
-                                     results(first / kColumns, column + kHalfRows, half));
-        }
-        const uint4 chunk = transposed_in_quad({words[0], words[1], words[2], words[3]});
-        const int column = task.weight_tile * kColumns + first + 8 * quad_lane;
-        if (rows[half] >= 0 && column < p_.columns) {
-          *reinterpret_cast<uint4*>(reinterpret_cast<T*>(p_.out) + rows[half] * p_.out_stride + column) = chunk;
-        }
-      }
+  template <bool kIsPlain>
+  __device__ void finish(const float (&totals)[kPanels][kSums], const Task& task, int warp) const {
+    if (!p_.gated)
+      return Float8Results<kPanels, false, kIsPlain>(p_, shared_.epilogue, totals, first_token(warp)).write(task);
+    const Float8Results<kPanels, true, kIsPlain> results(p_, shared_.epilogue, totals, first_token(warp));
+    if constexpr (kPanels == 2) {
+      const int64_t record = int64_t{task.token_tile} * (p_.weight_tiles / kPanels) + task.weight_tile / kPanels;
+      const NextInput& next = params_.next;
+      if (next.records != nullptr) return results.stage(next.records + record * kRecordBytes, next.scaling);
     }
+    results.write(task);
   }
 
   const Params& params_;
@@ -323,40 +293,58 @@ class Float8Tiles {
 
   static int tile_tokens(int /*tokens*/) { return kWideTokens; }
 
-  Float8Tiles(const ProductCall& call, const TokenTiles& tiles)
-      : staged_bytes_(int64_t{tiles.count} * call.steps() * kRecordBytes),
-        cluster_blocks_(shares_weights(tiles) ? 2 : 1) {
-    // A wide tile takes about 12% less time for its work, unless it must often put away the totals of a span.
+  /// The time that wide tiles add, in steps of a narrow one. One takes about 12% less for its work, unless it must
+  /// often put away the totals of a span.
+  static double cost_of_width(const ProductCall& call, const TokenTiles& tiles) {
     constexpr int kLeastWideSpanSteps = 20;
-    const int clusters = traits().multiprocessors / cluster_blocks_;
-    const auto tasks = [&](int panels) {
-      return ceil_div(tiles.count, cluster_blocks_) * ceil_div(weight_tiles_for(call), panels);
-    };
     const Spans spans = spans_for(call);
-    const bool is_wide = (spans.count == 1 || spans.steps >= kLeastWideSpanSteps) &&
-                         0.88 * 2 * ceil_div(tasks(2), clusters) < ceil_div(tasks(1), clusters);
-    const int blocks = std::min(tasks(is_wide ? 2 : 1), clusters) * cluster_blocks_;
+    if (spans.count > 1 && spans.steps < kLeastWideSpanSteps) return INFINITY;
+    const auto waves = [&](int panels) { return ceil_div(blocks_wanted(call, tiles, panels), most_blocks(tiles)); };
+    return (0.88 * 2 * waves(2) - waves(1)) * call.steps();
+  }
+
+  Float8Tiles(const ProductCall& call, const TokenTiles& tiles)
+      : Float8Tiles(call, tiles, /*is_wide=*/cost_of_width(call, tiles) < 0) {}
+
+  Float8Tiles(const ProductCall& call, const TokenTiles& tiles, bool is_wide)
+      : staged_bytes_(int64_t{tiles.count} * call.steps() * kRecordBytes), cluster_blocks_(cluster_blocks(tiles)) {
+    const int blocks = std::min(blocks_wanted(call, tiles, is_wide ? 2 : 1), most_blocks(tiles));
     kernel_ = is_wide ? kernel_for<2>() : kernel_for<1>();
     grid_ = {static_cast<unsigned>(blocks), kThreads, is_wide ? sizeof(Shared<2>) : sizeof(Shared<1>)};
     reserve_shared_memory(kernel_, grid_.shared_bytes);
-    if (is_wide && spans.count > 1) spans_bytes_ = int64_t{blocks} * 2 * kSums * kMultipliers * sizeof(float);
+    if (is_wide && spans_for(call).count > 1) spans_bytes_ = int64_t{blocks} * 2 * kSums * kMultipliers * sizeof(float);
   }
 
   int64_t workspace_bytes() const { return staged_bytes_ + spans_bytes_; }
 
-  void run(const ProductCall& call, const TokenTiles& tiles, std::byte* workspace, const Launch& launch) const {
-    stage_input(call, tiles, kLayout, workspace, launch);
+  void run(const ProductCall& call, const TokenTiles& tiles, std::byte* workspace, const Launch& launch,
+           const NextInput& next = {}) const {
+    stage_input(call, tiles, kFloat8Layout, workspace, launch);
+    multiply(call, tiles, workspace, launch, next);
+  }
+
+  /// The workspace must start with the staged input.
+  void multiply(const ProductCall& call, const TokenTiles& tiles, std::byte* workspace, const Launch& launch,
+                const NextInput& next = {}) const {
     Params params{weight_map(call.matrix.values), Product(call, tiles, workspace, /*splits=*/false),
-                  reinterpret_cast<float4*>(workspace + staged_bytes_)};
+                  reinterpret_cast<float4*>(workspace + staged_bytes_), next};
     params.product.scales_totals = call.matrix.groups() == 1;
     launch_clusters(kernel_, grid_, cluster_blocks_, launch, params);
   }
 
  private:
   /// A last tile with no partner wastes its cluster's other block.
-  static bool shares_weights(const TokenTiles& tiles) {
+  static int cluster_blocks(const TokenTiles& tiles) {
     constexpr int kLeastOddTiles = 33;
-    return !tiles.is_routed && (tiles.count % 2 == 0 || tiles.count >= kLeastOddTiles);
+    return !tiles.is_routed && (tiles.count % 2 == 0 || tiles.count >= kLeastOddTiles) ? 2 : 1;
+  }
+
+  static int most_blocks(const TokenTiles& tiles) {
+    return traits().multiprocessors / cluster_blocks(tiles) * cluster_blocks(tiles);
+  }
+
+  static int blocks_wanted(const ProductCall& call, const TokenTiles& tiles, int panels) {
+    return round_up(tiles.count, cluster_blocks(tiles)) * ceil_div(weight_tiles_for(call), panels);
   }
 
   template <int kPanels>
@@ -379,6 +367,50 @@ class Float8Tiles {
   Grid grid_{};
 };
 
+/// The first product quantises its results as it writes them, so the second needs no staging kernel.
+class Float8TilesMlp : public Kernel<ops::Fp8BlockMlp> {
+ public:
+  static constexpr std::string_view kName = Float8Tiles::kName;
+
+  static Refusal supports(const Op& args) {
+    constexpr int kStagingSteps = 10;  // A staging kernel takes at least as long.
+    const auto [first, second] = calls_of(args);
+    if (Refusal refused = Float8Tiles::refusal(first)) return refused;
+    if (Refusal refused = Float8Tiles::refusal(second)) return refused;
+    if (second.matrix.depth() != second.matrix.groups() * kStepDepth) return text("needs groups of {}", kStepDepth);
+    const bool is_quicker = Float8Tiles::cost_of_width(first, tiles_of(args)) < kStagingSteps;
+    return is_quicker ? Refusal() : "needs wide tiles, which would leave more of the GPU idle";
+  }
+
+  explicit Float8TilesMlp(const Op& args)
+      : first_(calls_of(args).first, tiles_of(args), /*is_wide=*/true),
+        second_(calls_of(args).second, tiles_of(args)),
+        second_offset_(round_up(first_.workspace_bytes(), kTileAlignment)) {
+    workspace_bytes = second_offset_ + second_.workspace_bytes();
+  }
+
+  void run(const Op& args, const Launch& launch) const {
+    auto [first, second] = calls_of(args);
+    first.norm.writes_input = args.out.data() != args.input.data();
+    std::byte* between = launch.workspace + second_offset_;
+    first_.run(first, tiles_of(args), launch.workspace, launch, {between, *second.scaling});
+    second_.multiply(second, tiles_of(args), between, launch);
+  }
+
+ private:
+  /// The activations between them have no memory.
+  static std::pair<ProductCall, ProductCall> calls_of(const Op& args) {
+    const Tensor activations = Tensor::contiguous(*args.out.device, nullptr, args.out.dtype, args.activations_shape());
+    return {call_of(args.gate_and_up(activations)), call_of(args.down(activations))};
+  }
+
+  static TokenTiles tiles_of(const Op& args) { return dense_tiles<Float8Tiles>(static_cast<int>(args.out.shape[0])); }
+
+  Float8Tiles first_;
+  Float8Tiles second_;
+  int64_t second_offset_;
+};
+
 }  // namespace
 }  // namespace tenon::cuda::quantized
 
@@ -387,7 +419,7 @@ namespace tenon::cuda {
 void add_quantized_float8_tiles(Registry& registry) {
   using namespace quantized;
   registry.add_native<DenseProduct<ops::QuantizedProjection, Float8Tiles>, DenseProduct<ops::ScaledLinear, Float8Tiles>,
-                      ExpertProducts<Float8Tiles>>(kDevice);
+                      ExpertProducts<Float8Tiles>, Float8TilesMlp>(kDevice);
 }
 
 }  // namespace tenon::cuda

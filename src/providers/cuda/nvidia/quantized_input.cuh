@@ -68,14 +68,14 @@ __device__ float magnitude(const WidePack<T>& values) {
   return fmaxf(fmaxf(static_cast<float>(greatest.x), static_cast<float>(greatest.y)), 0);
 }
 
-/// The values over `divisor`, in float8.
-template <class T>
+/// The values over `divisor`, in float8. No quotient overflows if the divisor comes from their own magnitude.
+template <bool kMayOverflow = true, class T>
 __device__ uint2 narrowed(const WidePack<T>& values, float divisor) {
   // A correction by the remainder gives the quotient of a division, without its branches and its slow path for zeros.
   const float reciprocal = __frcp_rn(divisor);
   const auto divided = [&](float value) {
     const float estimate = value * reciprocal;
-    return isinf(estimate) ? estimate : fmaf(fmaf(-estimate, divisor, value), reciprocal, estimate);
+    return kMayOverflow && isinf(estimate) ? estimate : fmaf(fmaf(-estimate, divisor, value), reciprocal, estimate);
   };
   uint32_t pairs[kPackSize / 2];
 #pragma unroll

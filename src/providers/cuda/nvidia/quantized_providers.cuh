@@ -45,6 +45,12 @@ inline ProductCall call_of(const ops::QuantizedExperts& args, int product, void*
   return call;
 }
 
+template <class Multiplier>
+TokenTiles dense_tiles(int tokens) {
+  const int tile_tokens = Multiplier::tile_tokens(tokens);
+  return {tokens, tile_tokens, ceil_div(tokens, tile_tokens)};
+}
+
 template <class Op, class Multiplier>
 class DenseProduct : public Kernel<Op> {
  public:
@@ -53,7 +59,7 @@ class DenseProduct : public Kernel<Op> {
   static Refusal supports(const Op& args) { return Multiplier::refusal(call_of(args)); }
 
   explicit DenseProduct(const Op& args)
-      : tiles_(tiles_for(static_cast<int>(args.out.shape[0]))), multiplier_(call_of(args), tiles_) {
+      : tiles_(dense_tiles<Multiplier>(static_cast<int>(args.out.shape[0]))), multiplier_(call_of(args), tiles_) {
     this->workspace_bytes = multiplier_.workspace_bytes();
   }
 
@@ -62,11 +68,6 @@ class DenseProduct : public Kernel<Op> {
   }
 
  private:
-  static TokenTiles tiles_for(int tokens) {
-    const int tile_tokens = Multiplier::tile_tokens(tokens);
-    return {tokens, tile_tokens, ceil_div(tokens, tile_tokens)};
-  }
-
   TokenTiles tiles_;
   Multiplier multiplier_;
 };

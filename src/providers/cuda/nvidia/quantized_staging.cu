@@ -18,6 +18,7 @@ struct Params {
   std::byte* input;
   int64_t input_stride;  ///< In bytes.
   NormParams<T> norm;
+  bool writes_input;
   bool quantizes;
   ops::Fp8Scaling scaling;
   const float* input_scales;
@@ -158,7 +159,7 @@ class TokenStager {
     for_each_pack([&](int n) {
       if (first_k(n) >= p_.depth) return;
       packs[n] = p_.norm.normalized(packs[n], scale, values_of(n, weights[n]));
-      packs[n].store(reinterpret_cast<T*>(input_) + first_k(n));
+      if (p_.writes_input) packs[n].store(reinterpret_cast<T*>(input_) + first_k(n));
     });
   }
 
@@ -274,6 +275,7 @@ void stage_input(const ProductCall& call, const TokenTiles& tiles, const StagedL
                            call.input.data(),
                            call.input.strides[0] * size_of(call.input.dtype),
                            NormParams<T>(call.norm),
+                           call.norm.writes_input,
                            call.scaling.has_value(),
                            call.scaling.value_or(ops::Fp8Scaling{}),
                            scales.data<float>(),
