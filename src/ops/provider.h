@@ -14,10 +14,17 @@ constexpr int kReferenceSlot = 31;
 /// Why a provider cannot run a call. Nothing means that it can.
 using Refusal = std::optional<std::string>;
 
+struct ByteRange {
+  const std::byte* data = nullptr;
+  int64_t bytes = 0;
+};
+
 struct Launch {
   Stream& stream;
   /// Scratch memory on the device, of the size that the kernel asked for. Its contents are undefined.
   std::byte* workspace;
+  /// The matrix that the plan streams next, if that is known. A kernel may prefetch it as its own loads end.
+  ByteRange next_weights = {};
 };
 
 /// A provider's state for calls of one shape.

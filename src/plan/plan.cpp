@@ -5,6 +5,21 @@
 #include "core/async_stream.h"
 
 namespace tenon {
+namespace {
+
+/// The call's first weights, or nothing if it has none. The range is empty unless they are one plain, immutable matrix.
+std::optional<ByteRange> streamed_weights(const Call& call) {
+  std::optional<ByteRange> first;
+  call.for_each_tensor([&](const FieldInfo& field, const Tensor& tensor) {
+    if (first || field.role != Role::kWeight) return;
+    const bool is_whole = tensor.immutable && tensor.placeholder == Tensor::kPlaced && tensor.rank() == 2 &&
+                          tensor.packing == nullptr && tensor.is_contiguous();
+    first = is_whole ? ByteRange{tensor.data(), tensor.bytes()} : ByteRange();
+  });
+  return first;
+}
+
+}  // namespace
 
 Plan::Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trace, CallObserver* observer)
     : stream_(&stream), replay_(observer == nullptr ? replay : Replay::kDirect), trace_(trace), observer_(observer) {
@@ -28,6 +43,11 @@ Plan::Plan(const Recorder& recording, Stream& stream, Replay replay, Trace* trac
     const bool is_beside = recorded.may_run_beside_previous && prepared->workspace_bytes() == 0 && trace == nullptr;
     steps_.push_back({std::move(call), recorded.provider, recorded.layer, std::move(prepared), is_beside});
     if (trace != nullptr) descriptions_.push_back(Trace::describe(recorded));
+  }
+  ByteRange next_weights;
+  for (size_t i = steps_.size(); i-- > 0;) {
+    steps_[i].next_weights = next_weights;
+    next_weights = streamed_weights(steps_[i].call).value_or(next_weights);
   }
   while (trace != nullptr && marks_.size() <= steps_.size()) marks_.push_back(stream.create_mark());
 }
@@ -71,7 +91,7 @@ void Plan::bind(std::byte* arena) {
 void Plan::enqueue_step(size_t index, Stream& stream) const {
   if (trace_ != nullptr && index == 0) marks_[0]->record();
   const Step& step = steps_[index];
-  const auto run = [&] { step.prepared->run(step.call, {stream, bound_arena_ + temporary_bytes_}); };
+  const auto run = [&] { step.prepared->run(step.call, {stream, bound_arena_ + temporary_bytes_, step.next_weights}); };
   observer_ == nullptr ? run() : observer_->observe({&step.call, step.provider, step.layer, &stream, run});
   if (trace_ != nullptr) marks_[index + 1]->record();
 }

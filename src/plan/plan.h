@@ -51,6 +51,7 @@ class Plan {
     std::optional<int> layer;
     std::unique_ptr<Prepared> prepared;
     bool runs_beside_previous;  ///< In a graph.
+    ByteRange next_weights = {};
   };
 
   /// Steps [first, last), replayed by `graph` if there is one.

@@ -186,6 +186,39 @@ TEST_P(Plans, TheCacheDropsThePlanUnusedForLongest) {
 
 TENON_TEST_ON_EACH_DEVICE(Plans);
 
+struct NotesNextWeights : Kernel<ops::Linear> {
+  static constexpr std::string_view kName = "notes";
+  static inline std::vector<std::pair<const void*, int64_t>> seen;
+
+  static void run(const Op& /*args*/, const Launch& launch) {
+    seen.emplace_back(launch.next_weights.data, launch.next_weights.bytes);
+  }
+};
+
+TEST(Plan, TellsAKernelTheNextWeightsIfTheyAreWholeAndImmutable) {
+  Registry registry;
+  registry.add_native<NotesNextWeights>("cpu");
+  Selector selector(registry, {});
+  Recorder recorder(host_device(), selector);
+  std::array<std::array<float, 8>, 4> memory = {};
+  const auto multiply = [&](int index, int64_t columns, bool immutable) {
+    Tensor weight = Tensor::contiguous(host_device(), memory[index].data(), kFloat32, {2, 4}).narrow(1, 0, columns);
+    weight.immutable = immutable;
+    const Tensor out = recorder.temporary(kFloat32, {1, 2});
+    recorder.call(ops::Linear{recorder.temporary(kFloat32, {1, columns}), weight, {}, out});
+    recorder.call(ops::Add{out, out, 1, out});
+  };
+  multiply(0, 4, true);
+  multiply(1, 2, true);
+  multiply(2, 4, false);
+  multiply(3, 4, true);
+  const auto stream = host_device().create_stream();
+  Arena arena(host_device(), *stream);
+  Plan(recorder, *stream, Plan::Replay::kDirect).run(arena);
+  const decltype(NotesNextWeights::seen) expected = {{nullptr, 0}, {nullptr, 0}, {memory[3].data(), 32}, {nullptr, 0}};
+  EXPECT_EQ(NotesNextWeights::seen, expected);
+}
+
 TEST(Packing, IsChosenOnlyIfEveryReaderAcceptsIt) {
   Registry registry;
   Selector selector(registry, {});

@@ -80,6 +80,7 @@ __global__ void __maxnreg__(72) experts_gemv_kernel(const __grid_constant__ Para
   is_first ? copy_input(p) : __syncthreads();
   const int expert = share.exists ? experts[share.matrix + share.part] : -1;
   strips::Stream stream(p.weights, p.division, expert, share.strip, 0, expert >= 0 ? p.weights.row_bytes : 0);
+  stream.fill();
   const float* weights = nullptr;
   if (p.is_scaled || !is_first) weights = p.choices.share_weights(token, /*records=*/!is_first && blockIdx.x == 0);
   if (is_first && p.is_scaled) __syncthreads();

@@ -11,6 +11,7 @@ namespace {
 using T = GPU_BFLOAT16;
 
 constexpr int kUsualWarpgroups = 3;
+constexpr int kInputPacks = 4;  // With four warpgroups, a row of 16,384.
 
 struct Params {
   Operands<T> operands;
@@ -18,6 +19,7 @@ struct Params {
   Division division;
   Divisor by_strips;  ///< Of a matrix.
   ops::Fp8Scaling scaling;
+  NextWeights next;
 };
 
 /// Adds up the products of the pairs `term(first)` to `term(end - 1)`, in order. Several terms' loads are in flight
@@ -55,13 +57,16 @@ class Block {
     experts_ = experts;
     const StoredScale first = stored_scale(first_scale_);
     load(first_task(), first_weights_, 0);
-    load(first_task() + warpgroups(), 1);
+    if (kRole != Role::kDense) fill_ring();
 #pragma unroll 1
     for (auto i = static_cast<int>(threadIdx.x); i < num_scales(); i += static_cast<int>(blockDim.x)) {
       const StoredScale stored = i < static_cast<int>(blockDim.x) ? first : stored_scale(scale_source(i));
       layout_.weight_scales(0)[i] = product_.decoded_scale(stored.low, stored.high);
     }
   }
+
+  /// A dense product leaves this until it has asked for its input.
+  __device__ void fill_ring() const { load(first_task() + warpgroups(), 1); }
 
   __device__ void multiply() const {
     int slot = 0;
@@ -243,7 +248,7 @@ class Block {
 
 /// Quantises the input into shared memory. The whole block must call it, and synchronises.
 template <Role kRole>
-__device__ void stage(Input<T, kRole>& input, const Layout& layout, const ops::Fp8Scaling& scaling) {
+__device__ void stage(Input<T, kRole, kInputPacks>& input, const Layout& layout, const ops::Fp8Scaling& scaling) {
   input.normalize();
   const bool is_scaled_by_token = scaling.groups == 1 && scaling.fixed == nullptr;
   if (is_scaled_by_token) {
@@ -274,7 +279,7 @@ __device__ void stage(Input<T, kRole>& input, const Layout& layout, const ops::F
 template <Role kRole>
 __global__ void __maxnreg__(80) float8_gemv_kernel(const __grid_constant__ Params p) {
   if constexpr (kHasWgmma) {
-    Input<T, kRole> input(p.operands);
+    Input<T, kRole, kInputPacks> input(p.operands);
     if (input.writes_back()) return input.write_back();
     const auto token = static_cast<int>(blockIdx.y);
     Block<kRole> block(p);
@@ -284,6 +289,7 @@ __global__ void __maxnreg__(80) float8_gemv_kernel(const __grid_constant__ Param
     } else {
       // The first kernel waits before it lets the second start, so there only the activations need a wait.
       if (kRole == Role::kGatesAndUps) only_await_earlier_kernels();
+      if (kRole == Role::kGatesAndUps) input.start_loads();
       experts = p.operands.choices->share_experts(token);
       kRole == Role::kGatesAndUps ? stage(input, p.layout, p.scaling) : __syncthreads();
     }
@@ -293,9 +299,12 @@ __global__ void __maxnreg__(80) float8_gemv_kernel(const __grid_constant__ Param
     start_next_kernel();
     if constexpr (kRole != Role::kGatesAndUps) {
       only_await_earlier_kernels();
+      input.start_loads();
+      if (kRole == Role::kDense) block.fill_ring();
       stage(input, p.layout, p.scaling);
     }
     block.multiply();
+    if (kRole == Role::kDense) p.next.prefetch();
     __syncthreads();
     block.add_up_chains(router_weights);
     __syncthreads();
@@ -344,7 +353,8 @@ class Float8Gemv : public Named {
     const Operands<T> operands(call, kRole, readers_, experts, routing);
     prefer(kKernel, Carveout::kAll);
     launch_kernel(kKernel, grid_, launch,
-                  {operands, layout_, division_, Divisor(operands.weights.strips), *call.scaling});
+                  {operands, layout_, division_, Divisor(operands.weights.strips), *call.scaling,
+                   next_weights(call, grid_, launch, traits().l2_bytes / 6)});
   }
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "providers/cuda/nvidia/few_choices.cuh"
+#include "providers/cuda/nvidia/next_weights.cuh"
 #include "providers/cuda/nvidia/quantized_input.cuh"
 #include "providers/cuda/nvidia/quantized_providers.cuh"
 #include "providers/cuda/nvidia/quantized_wgmma.cuh"
@@ -15,16 +16,6 @@ namespace tenon::cuda::quantized::gemv {
 using namespace strips;
 
 enum class Role : uint8_t { kDense, kGatesAndUps, kDowns };
-
-/// Divides by multiplying, for numbers of steps.
-struct Divisor {
-  explicit Divisor(int value) : reciprocal(static_cast<unsigned>(ceil_div(int64_t{1} << 31, value))) {}
-  __device__ int into(int number) const {
-    return static_cast<int>(uint64_t{reciprocal} * static_cast<unsigned>(number) >> 31);
-  }
-
-  unsigned reciprocal;
-};
 
 /// The kernels' view of a call. For kDowns, a token's input is the rows of all its experts, one after another.
 template <class T>
@@ -60,8 +51,8 @@ struct Operands {
   std::optional<FewChoices<T>> choices;
 };
 
-/// The block's input, in packs that are spread over its threads.
-template <class T, Role kRole>
+/// The block's input, in packs that are spread over its threads. A thread loads kPacks of them together.
+template <class T, Role kRole, int kDensePacks>
 class Input {
  public:
   using Words = Held<WidePack<T>>;
@@ -70,12 +61,19 @@ class Input {
   __device__ explicit Input(const Operands<T>& operands) : p_(operands) {
     if (!has_norm()) return;
     if (!p_.norm.is_immutable) await_earlier_kernels();
-    load(norm_weights_, p_.norm.weight, 0);
+    load<kNormedPacks>(norm_weights_, p_.norm.weight, 0);
   }
 
   __device__ int num_packs() const { return p_.input_steps * kStepLanes; }
 
-  /// The whole block must call it, before for_each_pack.
+  /// An SM's loads come back in order, so these should start before most of the weights'.
+  __device__ void start_loads() {
+    if (!has_norm()) return load<kPacks>(packs_, row(), 0);
+    load<kNormedPacks>(packs_, row(), 0);
+    load<kNormedPacks>(packs_ + kNormedPacks, p_.norm.residual, 0);
+  }
+
+  /// The whole block must call it, after start_loads and before for_each_pack.
   __device__ void normalize() {
     if (!has_norm()) return;
     WidePack<T> sums[kNormedPacks];
@@ -88,10 +86,11 @@ class Input {
   __device__ void for_each_pack(const Visit& visit) {
 #pragma unroll 1
     for (int first = 0; first < num_packs(); first += kPacks * static_cast<int>(blockDim.x)) {
-      if (!has_norm()) load(packs_, p_.input + blockIdx.y * p_.input_stride, first);
+      if (first != first_held_) load<kPacks>(packs_, row(), first);
+      first_held_ = first;
 #pragma unroll
       for (int n = 0; n < kPacks; ++n) {
-        if (own_pack(first, n) - lane_index() < num_packs()) visit(own_pack(first, n), packs_[n]);
+        if (warp_has(first, n)) visit(own_pack(first, n), packs_[n]);
       }
     }
   }
@@ -102,6 +101,7 @@ class Input {
 
   __device__ void write_back() {
     await_earlier_kernels();
+    start_loads();
     WidePack<T> sums[kNormedPacks];
     add_and_normalize(sums);
     if (threadIdx.x == 0) {
@@ -121,35 +121,36 @@ class Input {
   }
 
  private:
-  static constexpr int kPacks = 3;  // That a thread loads together.
+  static constexpr int kPacks = kRole == Role::kDense ? kDensePacks : 3;
 
   __device__ bool has_norm() const { return kRole == Role::kDense && p_.norm.residual != nullptr; }
+  __device__ const T* row() const { return p_.input + blockIdx.y * p_.input_stride; }
   __device__ static int own_pack(int first, int n) { return first + static_cast<int>(n * blockDim.x + threadIdx.x); }
+  __device__ bool warp_has(int first, int n) const { return own_pack(first, n) - lane_index() < num_packs(); }
 
   template <int kCount>
-  __device__ void load(Words (&packs)[kCount], const T* row, int first) const {
+  __device__ void load(Words* packs, const T* source, int first) const {
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       packs[n] = {};
-      if (own_pack(first, n) < num_packs()) packs[n].load(row + own_pack(first, n) * kPackSize);
+      if (own_pack(first, n) < num_packs()) packs[n].load(source + own_pack(first, n) * kPackSize);
     }
   }
 
   __device__ void add_and_normalize(WidePack<T> (&sums)[kNormedPacks]) {
-    Words inputs[kNormedPacks];
-    Words addends[kNormedPacks];
-    load(inputs, p_.input, 0);
-    load(addends, p_.norm.residual, 0);
 #pragma unroll
-    for (int n = 0; n < kNormedPacks; ++n) sums[n] = add_packs(inputs[n].get(), addends[n].get());
+    for (int n = 0; n < kNormedPacks; ++n) sums[n] = add_packs(packs_[n].get(), packs_[kNormedPacks + n].get());
     const float scale = p_.norm.scale_for(sums, num_packs() * kPackSize);
 #pragma unroll
-    for (int n = 0; n < kNormedPacks; ++n) packs_[n].set(p_.norm.normalized(sums[n], scale, norm_weights_[n].get()));
+    for (int n = 0; n < kNormedPacks; ++n) {
+      if (warp_has(0, n)) packs_[n].set(p_.norm.normalized(sums[n], scale, norm_weights_[n].get()));
+    }
   }
 
   const Operands<T>& p_;
   Words norm_weights_[kNormedPacks];
-  Words packs_[kPacks];
+  Words packs_[std::max(kPacks, 2 * kNormedPacks)];  // Before a norm, the input and then the residual.
+  int first_held_ = 0;
 };
 
 inline Refusal refusal_for_gemv(const ProductCall& call) {
@@ -166,6 +167,11 @@ inline Refusal refusal_for_gemv(const ProductCall& call) {
 /// The threads that hold the input of a norm.
 inline int threads_for_norm(const ProductCall& call) {
   return call.norm.residual ? call.steps() * kStepLanes / kNormedPacks : 0;
+}
+
+/// A block that only writes back a norm does not ask.
+inline NextWeights next_weights(const ProductCall& call, const Grid& grid, const Launch& launch, int64_t most_bytes) {
+  return {launch.next_weights, static_cast<int>(grid.blocks.x) - (call.norm.residual ? 1 : 0), most_bytes};
 }
 
 /// A Gemv<role> is one launch. It has kName, refusal(call, count), a constructor from those and the tokens, and

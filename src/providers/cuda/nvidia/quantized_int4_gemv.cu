@@ -5,6 +5,7 @@ namespace tenon::cuda::quantized::gemv {
 namespace {
 
 constexpr int kUsualWarps = 12;
+constexpr int kInputPacks = 5;  // With the usual warps, a row of 15,360.
 constexpr int kStepBytes = row_bytes(Format::kInt4);
 constexpr int kRoundSteps = kRoundBytes / kStepBytes;
 
@@ -42,6 +43,7 @@ struct Layout {
   int parts;
   int terms_offset;
   int bytes;
+  Divisor by_pieces{pieces};
 };
 
 template <class T>
@@ -49,11 +51,12 @@ struct Params {
   Operands<T> operands;
   Division division;
   Layout layout;
+  NextWeights next;
 };
 
 /// The whole block must call it, and synchronises.
 template <class T, Role kRole>
-__device__ void stage(Input<T, kRole>& input) {
+__device__ void stage(Input<T, kRole, kInputPacks>& input) {
   input.normalize();
   input.for_each_pack([&](int pack, const auto& words) {
     if (pack < input.num_packs()) reinterpret_cast<uint4*>(Layout::values())[pack] = paired_for_nibbles(words.words);
@@ -64,9 +67,9 @@ __device__ void stage(Input<T, kRole>& input) {
 /// A warp's place among the chains.
 struct Piece {
   __device__ Piece(const Layout& layout, const Share& share)
-      : chain(share.part / layout.pieces),
-        chain_in_block(warp_index() / layout.pieces),
-        index(share.part % layout.pieces),
+      : chain(layout.by_pieces.into(share.part)),
+        chain_in_block(layout.by_pieces.into(warp_index())),
+        index(share.part - chain * layout.pieces),
         first_step(index * layout.piece_steps),
         input_step(chain * layout.chain_steps + first_step),
         chain_steps(min(layout.chain_steps, layout.steps - chain * layout.chain_steps)) {}
@@ -79,7 +82,7 @@ struct Piece {
   int chain_steps;
 };
 
-/// One warp's products. It starts to load its scales and weights when it is made.
+/// One warp's products. It starts to load its first scales and weights when it is made.
 template <class T, Role kRole>
 class PieceProduct {
  public:
@@ -92,13 +95,21 @@ class PieceProduct {
         stream_(p_.operands.weights, p_.division, expert, share.strip, weight_step() * kStepBytes,
                 (weight_step() + steps_) * kStepBytes) {}
 
+  /// A dense product leaves this until it has asked for its input.
+  __device__ void fill_ring() const { stream_.fill(); }
+
   /// The first piece's warp gets the chain's total of the strip's row `lane % 16`, and the others 0. The whole block
   /// must call it.
   __device__ float run() {
+    scales_.start_round();
 #pragma unroll 1
     for (int round = 0; round < stream_.rounds(); ++round) {
       stream_.await_round();
-      multiply(round * kRoundSteps);
+      if (kRole == Role::kDense && round + 1 == stream_.rounds()) p_.next.prefetch();
+      const int first = round * kRoundSteps;
+#pragma unroll 1
+      for (int turn = 0; turn < min(kRoundSteps, steps_ - first); turn += 2) multiply_pair(first + turn, turn);
+      scales_.start_round();  // An SM's loads come back in order, so the scales go before the next weights.
       stream_.release(round);
     }
     if (p_.layout.pieces > 1) __syncthreads();
@@ -120,36 +131,47 @@ class PieceProduct {
     totals_[1] = fmaf(terms.z, terms.w, totals_[1]);
   }
 
-  /// `step` is in the piece.
-  __device__ void add_or_leave(int step, const float4& terms) {
-    if (step < steps_ && piece_.index == 0) add(terms);
-    if (step < steps_ && piece_.index > 0 && lane_index() % 4 == 0)
-      p_.layout.terms(piece_.chain_in_block, piece_.first_step + step) = terms;
-  }
-
-  /// Every column of the MMA is the one token.
-  __device__ void multiply(int first) {
+  /// Two steps, whose chains of MMAs interleave. There are no registers for more. Every column of the MMA is the one
+  /// token. The first of them is `step` in the piece, and `turn` in the round.
+  __device__ void multiply_pair(int step, int turn) {
     static_assert(kRoundSteps == GroupScales<T, Format::kInt4>::kRound);
-    scales_.start_round();
     const uint4* input =
-        reinterpret_cast<const uint4*>(Layout::values()) + (piece_.input_step + first) * kStepLanes + lane_index() % 4;
+        reinterpret_cast<const uint4*>(Layout::values()) + (piece_.input_step + step) * kStepLanes + lane_index() % 4;
+    float sums[2][4] = {};
 #pragma unroll
-    for (int i = 0; i < kRoundSteps; ++i) {
-      const NarrowFragments<T, Format::kInt4> weights(
-          kSlotBytes / 2, [&](int row, int chunk) { return stream_.chunk(row, i * kStepBytes / kWideBytes + chunk); });
-      const RowScales of_rows = scales_.in_round(i);
-      float sums[4] = {};
+    for (int i = 0; i < 2; ++i) {
+      const NarrowFragments<T, Format::kInt4> weights(kSlotBytes / 2, [&](int row, int chunk) {
+        return stream_.chunk(row, (turn + i) * (kStepBytes / kWideBytes) + chunk);
+      });
+      const RowScales of_rows = scales_.in_round(turn + i);
 #pragma unroll
       for (int index = 0; index < kFragments; index += 2) {
         const uint4 token = input[i * kStepLanes + 2 * index];
         uint32_t fragment[4];
         weights.widen(fragment, index, of_rows);
-        mma<T>(sums, fragment, token.x, token.y);
+        mma<T>(sums[i], fragment, token.x, token.y);
         weights.widen(fragment, index + 1, of_rows);
-        mma<T>(sums, fragment, token.z, token.w);
+        mma<T>(sums[i], fragment, token.z, token.w);
       }
-      add_or_leave(first + i, {sums[0], of_rows.scales[0], sums[2], of_rows.scales[1]});
     }
+    piece_.index == 0 ? add_pair(sums, step, turn) : leave_pair(sums, step, turn);
+  }
+
+  __device__ void add_pair(const float (&sums)[2][4], int step, int turn) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const RowScales of_rows = scales_.in_round(turn + i);
+      if (i == 0 || step + i < steps_) add({sums[i][0], of_rows.scales[0], sums[i][2], of_rows.scales[1]});
+    }
+  }
+
+  /// A quad's lane leaves the step whose scales it holds.
+  __device__ void leave_pair(const float (&sums)[2][4], int step, int turn) const {
+    const int i = lane_index() % kRoundSteps - turn;
+    if (i < 0 || i > 1 || step + i >= steps_) return;
+    const RowScales& of_rows = scales_.own();
+    p_.layout.terms(piece_.chain_in_block, piece_.first_step + step + i) = {
+        i == 0 ? sums[0][0] : sums[1][0], of_rows.scales[0], i == 0 ? sums[0][2] : sums[1][2], of_rows.scales[1]};
   }
 
   const Params<T>& p_;
@@ -165,9 +187,9 @@ template <class T, Role kRole>
 __global__ void __maxnreg__(96) int4_gemv_kernel(const __grid_constant__ Params<T> p) {
   const Product& product = p.operands.product;
   const Weights& weights = p.operands.weights;
-  const Share share = p.division.share(weights);
+  const Share share = kRole == Role::kGatesAndUps ? p.division.share(weights) : p.division.share();
   const Piece piece(p.layout, share);
-  Input<T, kRole> input(p.operands);
+  Input<T, kRole, kInputPacks> input(p.operands);
   const auto token = static_cast<int>(blockIdx.y);
   int expert = share.exists ? 0 : -1;
   if constexpr (kRole == Role::kDense) {
@@ -176,16 +198,20 @@ __global__ void __maxnreg__(96) int4_gemv_kernel(const __grid_constant__ Params<
   } else {
     // The first kernel waits before it lets the second start, so there only the activations need a wait.
     if (kRole == Role::kGatesAndUps) only_await_earlier_kernels();
+    if (kRole == Role::kGatesAndUps) input.start_loads();
     const int* experts = p.operands.choices->share_experts(token);
     kRole == Role::kGatesAndUps ? stage(input) : __syncthreads();
     if (share.exists) expert = experts[share.matrix + piece.chain];
   }
   PieceProduct<T, kRole> own(p, share, piece, expert);
+  if (kRole != Role::kDense) own.fill_ring();
   if (kRole == Role::kGatesAndUps) start_next_kernel();  // Its loads then queue behind these.
   const float* router_weights =
       kRole == Role::kDowns ? p.operands.choices->share_weights(token, /*records=*/blockIdx.x == 0) : nullptr;
   if constexpr (kRole != Role::kGatesAndUps) {
     await_earlier_kernels();
+    input.start_loads();
+    if (kRole == Role::kDense) own.fill_ring();
     stage(input);
   }
   const int row = weights.row(share.strip, lane_index() % kStripRows);
@@ -232,7 +258,8 @@ class Int4Gemv : public Named {
       using T = decltype(element);
       prefer(int4_gemv_kernel<T, kRole>, Carveout::kAll);
       launch_kernel(int4_gemv_kernel<T, kRole>, plan_.grid, launch,
-                    {Operands<T>(call, kRole, readers_, experts, routing), plan_.division, layout_});
+                    {Operands<T>(call, kRole, readers_, experts, routing), plan_.division, layout_,
+                     next_weights(call, plan_.grid, launch, traits().l2_bytes / 4)});
     });
   }
 

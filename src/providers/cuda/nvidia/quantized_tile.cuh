@@ -293,8 +293,9 @@ class GroupScales {
       : p_(product), interval_(interval), k_(first_step * kStepDepth + lane_index() % kRound * interval) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      scale_rows_[i] = p_.scales.offset(expert, rows[i] / p_.block_rows);
-      zero_rows_[i] = p_.zeros.offset(expert, rows[i] / p_.block_rows);
+      const int block_row = p_.block_rows == 1 ? rows[i] : rows[i] / p_.block_rows;
+      scale_rows_[i] = p_.scales.offset(expert, block_row);
+      zero_rows_[i] = p_.zeros.offset(expert, block_row);
     }
     fetch();
   }
@@ -305,6 +306,9 @@ class GroupScales {
     held_ = {{decoded(fetched_scales_[0]), decoded(fetched_scales_[1])}, pack_pair<T>(offset(0), offset(1))};
     fetch();
   }
+
+  /// Of the interval `lane % 4` of the round.
+  __device__ const RowScales& own() const { return held_; }
 
   /// The whole warp must call it.
   __device__ RowScales in_round(int turn) const {
@@ -333,13 +337,14 @@ class GroupScales {
   __device__ void fetch() {
 #if __CUDA_ARCH__ >= 800
     const int group = p_.group_at(k_);
-    const int to_high_half = p_.scale_dtype == DType::kFloat32 ? 2 : 0;
     k_ += kRound * interval_;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      asm volatile("ld.global.L2::256B.u16 %0, [%1];"
-                   : "=r"(fetched_scales_[i / 2][i % 2])
-                   : "l"(p_.scales.at(scale_rows_[i / 2] + i % 2 * to_high_half, group)));
+    for (int i = 0; i < 2; ++i) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+          "ld.global.L2::256B.u16 %0, [%2]; @p ld.global.L2::256B.u16 %1, [%2+2]; }"
+          : "=&r"(fetched_scales_[i][0]), "+r"(fetched_scales_[i][1])
+          : "l"(p_.scales.at(scale_rows_[i], group)), "r"(static_cast<int>(p_.scale_dtype == DType::kFloat32)));
     }
 #pragma unroll
     for (int i = 0; i < 2 && has_zeros(); ++i) {
@@ -356,7 +361,7 @@ class GroupScales {
   unsigned turns_ = 0;
   int scale_rows_[2];
   int zero_rows_[2];
-  uint32_t fetched_scales_[2][2];
+  uint32_t fetched_scales_[2][2] = {};
   int fetched_zeros_[2] = {};
   RowScales held_ = {};
 };

@@ -17,6 +17,16 @@ constexpr int kUsualBytes = 200 << 10;  ///< Of shared memory, for a block that 
 
 __device__ inline int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize); }
 
+/// Divides by multiplying, which is exact while the number times the divisor is below 2^31.
+struct Divisor {
+  explicit Divisor(int value) : reciprocal(static_cast<unsigned>(ceil_div(int64_t{1} << 31, value))) {}
+  __device__ int into(int number) const {
+    return static_cast<int>(uint64_t{reciprocal} * static_cast<unsigned>(number) >> 31);
+  }
+
+  unsigned reciprocal;
+};
+
 /// A matrix or a stack of them, whose product has a multiple of 8 columns.
 struct Weights {
   Weights(const Tensor& tensor, bool is_gated)
@@ -64,11 +74,17 @@ struct Division {
     return block * per_block + min(block, remainder);
   }
 
-  __device__ Share share(const Weights& weights) const {
+  /// If a token has one matrix.
+  __device__ Share share() const {
     const int warp = warp_index();
-    const bool exists = warp < block_strips() * parts;
-    const int strip = first_strip() + (exists ? warp / parts : 0);
-    return {exists, strip / weights.strips, strip % weights.strips, warp % parts};
+    const int in_block = by_parts.into(warp);
+    const bool exists = in_block < block_strips();
+    return {exists, 0, first_strip() + (exists ? in_block : 0), warp - in_block * parts};
+  }
+
+  __device__ Share share(const Weights& weights) const {
+    const Share in_all = share();
+    return {in_all.exists, in_all.strip / weights.strips, in_all.strip % weights.strips, in_all.part};
   }
 
   /// The rings follow the input in shared memory.
@@ -81,6 +97,7 @@ struct Division {
   int parts = 1;
   int slots = 0;
   int input_bytes = 0;
+  Divisor by_parts{parts};
 };
 
 struct Work {
@@ -145,7 +162,7 @@ __device__ inline void copy_round(std::byte* slot, const std::byte* const (&halv
 /// A warp's ring. Each round brings kRoundBytes of each row of a strip, with zeros past the end.
 class Stream {
  public:
-  /// Starts to load the bytes from `first` to `end` of each row.
+  /// Starts the first round of the bytes from `first` to `end` of each row. `fill` must follow.
   __device__ Stream(const Weights& weights, const Division& division, int expert, int strip, int first, int end)
       : ring_(division.ring()),
         pair_stride_(2 * weights.row_stride),
@@ -156,14 +173,18 @@ class Stream {
     for (int half = 0; half < 2; ++half) {
       halves_[half] = weights.at(expert, weights.row(strip, 8 * half + own_row())) + first + own_chunk() * kWideBytes;
     }
+    load(0, 0);
+  }
+
+  __device__ void fill() const {
 #pragma unroll 1
-    for (int slot = 0; slot < slots_; ++slot) load(slot, slot);
+    for (int slot = 1; slot < slots_; ++slot) load(slot, slot);
   }
 
   __device__ int rounds() const { return rounds_; }
 
   __device__ void await_round() const {
-    await_all_but<kMostSlots - 1>(slots_ - 1);
+    await_all_but<0>(slots_ - 1);
     __syncwarp();
   }
 
@@ -179,13 +200,13 @@ class Stream {
   }
 
  private:
-  /// The instruction takes only a constant.
-  template <int kMost>
+  /// The instruction takes only a constant. Long streams have few slots, so those come first.
+  template <int kLeast>
   __device__ static void await_all_but(int pending) {
-    if constexpr (kMost > 0) {
-      if (pending < kMost) return await_all_but<kMost - 1>(pending);
+    if constexpr (kLeast < kMostSlots - 1) {
+      if (pending > kLeast) return await_all_but<kLeast + 1>(pending);
     }
-    await_copy_groups<kMost>();
+    await_copy_groups<kLeast>();
   }
 
   __device__ void load(int round, int slot) const {
