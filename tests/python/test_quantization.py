@@ -325,23 +325,20 @@ def test_bits_depend_on_neither_batch_nor_phase(quantized, scheme, dtype, device
         assert torch.equal(scores(generate(llm, [*company, prompt], 12)[-1]), scores(alone))
 
 
-@pytest.fixture
-def wide_fp8_llama(tmp_path):
-    """Two layers, since the last one's MLP sees only a prompt's last token."""
+def fp8_llama_config(folder, **sizes):
+    """Two layers, since the last one's MLP may see only a prompt's last token."""
     config = json.loads((ROOT / "benchmarks/llama-3.1-8b/config.json").read_text())
     changes = {"num_hidden_layers": 2, "vocab_size": 1000, "quantization_config": SCHEMES["qwen-fp8"].config}
-    (tmp_path / "config.json").write_text(json.dumps(config | changes))
-    return tmp_path
+    (folder / "config.json").write_text(json.dumps(config | changes | sizes))
+    return folder
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("length", [700, 1100, 4200])
-def test_a_long_fp8_prompt_has_the_bits_of_its_short_chunks(wide_fp8_llama, device, length):
+def test_a_long_fp8_prompt_has_the_bits_of_its_short_chunks(tmp_path, device, length):
     def scored(step_tokens):
-        options = {"max_num_batched_tokens": step_tokens, "max_num_seqs": 4, "max_model_len": 8192}
-        llm = open_llm(
-            wide_fp8_llama, device, dtype="bfloat16", load_format="dummy", skip_tokenizer_init=True, **options
-        )
+        options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 8192, "max_num_seqs": 4}
+        llm = open_llm(fp8_llama_config(tmp_path), device, max_num_batched_tokens=step_tokens, **options)
         return scores(generate(llm, random_prompts(length), 2)[0])
 
     assert torch.equal(scored(8192), scored(100))
@@ -381,10 +378,11 @@ def test_verify_passes(quantized, scheme, device):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_verify_passes_a_long_fp8_prompt(quantized, device):
+def test_verify_passes_a_long_fp8_prompt(tmp_path, device):
+    folder = fp8_llama_config(tmp_path, hidden_size=512, intermediate_size=1024, num_attention_heads=8)
     prompt = " ".join(map(str, random_prompts(250)[0]["prompt_token_ids"]))
-    options = [f"--device={device}", "--dtype=bfloat16", "--max-tokens=1", "--skip-tokenizer-init", "--json"]
-    report = run_tenon("verify", quantized("qwen-fp8").folder, f"--prompt={prompt}", *options).stdout
+    options = [f"--device={device}", "--load-format=dummy", "--max-tokens=1", "--skip-tokenizer-init", "--json"]
+    report = run_tenon("verify", folder, f"--prompt={prompt}", *options).stdout
     assert ("fp8_block_mlp" in report) == (torch.cuda.get_device_capability() == (9, 0))
 
 

@@ -150,7 +150,7 @@ Tensor Attention::operator()(CallSink& sink, BlockInput&& x, const Batch& batch)
     if (heads.gate) sink.call(ops::MulSigmoid{out, heads.gate});
   }
   const Tensor attended = out.view({out.shape[0], heads_.queries.length});
-  return output_(sink, attended, /*out=*/x.computed(sink));
+  return output_(sink, attended, /*out=*/x.buffer());
 }
 
 void Attention::remember(CallSink& sink, BlockInput&& x, const Batch& batch) const {

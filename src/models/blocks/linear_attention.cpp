@@ -97,7 +97,7 @@ Tensor LinearAttention::operator()(CallSink& sink, BlockInput&& x, const Batch& 
                                    .max_seqlen = std::max<int64_t>(batch.max_seqlen_q, 1),
                                    .mixed = sink.temporary(projected.dtype, {tokens, channels}),
                                    .out = recalled});
-  return output_(sink, recalled, /*out=*/x.computed(sink));
+  return output_(sink, recalled, /*out=*/x.buffer());
 }
 
 }  // namespace tenon

@@ -145,7 +145,7 @@ class TokenStager {
     }
   }
 
-  /// Also writes the residual and the input, as fused_add_rms_norm does.
+  /// Also writes the residual and, if it is wanted, the input, as fused_add_rms_norm does.
   __device__ void load_normalized(Values (&packs)[kPacksPerThread], const uint4 (&weights)[kPacksPerThread]) const {
     uint4 inputs[kPacksPerThread];
     uint4 addends[kPacksPerThread];
