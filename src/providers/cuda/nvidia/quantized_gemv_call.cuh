@@ -121,7 +121,7 @@ class Input {
   }
 
  private:
-  static constexpr int kPacks = kRole == Role::kDense ? kDensePacks : 3;
+  static constexpr int kPacks = kRole == Role::kDense ? kDensePacks : kRole == Role::kDowns ? 3 : 2;
 
   __device__ bool has_norm() const { return kRole == Role::kDense && p_.norm.residual != nullptr; }
   __device__ const T* row() const { return p_.input + blockIdx.y * p_.input_stride; }

@@ -105,10 +105,12 @@ class PieceProduct {
 #pragma unroll 1
     for (int round = 0; round < stream_.rounds(); ++round) {
       stream_.await_round();
-      if (kRole == Role::kDense && round + 1 == stream_.rounds()) p_.next.prefetch();
+      const bool is_last = round + 1 == stream_.rounds();
+      if (kRole == Role::kDense && is_last) p_.next.prefetch();
       const int first = round * kRoundSteps;
 #pragma unroll 1
       for (int turn = 0; turn < min(kRoundSteps, steps_ - first); turn += 2) multiply_pair(first + turn, turn);
+      if (is_last) break;
       scales_.start_round();  // An SM's loads come back in order, so the scales go before the next weights.
       stream_.release(round);
     }
@@ -198,8 +200,8 @@ __global__ void __maxnreg__(96) int4_gemv_kernel(const __grid_constant__ Params<
   } else {
     // The first kernel waits before it lets the second start, so there only the activations need a wait.
     if (kRole == Role::kGatesAndUps) only_await_earlier_kernels();
-    if (kRole == Role::kGatesAndUps) input.start_loads();
     const int* experts = p.operands.choices->share_experts(token);
+    if (kRole == Role::kGatesAndUps) input.start_loads();
     kRole == Role::kGatesAndUps ? stage(input) : __syncthreads();
     if (share.exists) expert = experts[share.matrix + piece.chain];
   }
