@@ -17,14 +17,15 @@ struct PerRow {
 const std::vector<PerRow>* per_row_tensors(std::string_view op) {
   static const std::vector<PerRow> in_and_out = {{"out"}, {"input"}};
   static const std::vector<PerRow> with_residual = {{"input"}, {"residual"}};
+  static const std::vector<PerRow> normed_product = {{"out"}, {"input"}, {"residual"}};
   static const std::vector<PerRow> experts = {{"out"}, {"hidden_states"}, {"topk_weights"}, {"topk_ids"}};
   static const std::vector<PerRow> routed = {
       {"out"}, {"hidden_states"}, {"topk_weights"}, {"topk_ids"}, {"gating_output"}};
   static const std::map<std::string_view, std::vector<PerRow>> table = {
-      {"add_norm_linear", {{"out"}, {"input"}, {"residual"}}},
+      {"add_norm_linear", normed_product},
       {"compute_topk_logprobs",
        {{"logprobs"}, {"logits"}, {"sampled_token_ids"}, {"logprob_token_ids"}, {"selected_token_ranks"}}},
-      {"fp8_block_mlp", {{"out"}, {"input"}, {"residual"}}},
+      {"fp8_block_mlp", normed_product},
       {"fused_add_rms_norm", with_residual},
       {"fused_experts", experts},
       {"gelu_tanh_and_mul", in_and_out},
@@ -32,7 +33,7 @@ const std::vector<PerRow>* per_row_tensors(std::string_view op) {
       {"gemma_rms_norm", in_and_out},
       {"ggml_experts", experts},
       {"ggml_mul_mat_a8", {{"out"}, {"X"}}},
-      {"ggml_projection", {{"out"}, {"input"}, {"residual"}}},
+      {"ggml_projection", normed_product},
       {"linear", in_and_out},
       {"lora_expand", {{"output_tensor"}, {"inputs", 1}, {"token_lora_mapping"}}},
       {"lora_shrink", {{"output_tensor", 1}, {"inputs"}, {"token_lora_mapping"}}},
@@ -40,7 +41,7 @@ const std::vector<PerRow>* per_row_tensors(std::string_view op) {
       {"per_token_group_quant_fp8", {{"out_q"}, {"x"}, {"out_s"}}},
       {"qk_norm_rope_cache", {{"query"}, {"key"}, {"value"}, {"positions"}, {"slot_mapping"}}},
       {"quantized_experts", experts},
-      {"quantized_projection", {{"out"}, {"input"}, {"residual"}}},
+      {"quantized_projection", normed_product},
       {"rms_norm", in_and_out},
       {"rms_norm_pair", {{"first"}, {"input"}, {"second"}}},
       {"rmsnorm_fn", {{"out"}, {"x"}, {"z"}}},

@@ -67,11 +67,13 @@ const QuantizedLinear* Projection::lone_quantized(const CallSink& sink) const {
 
 Tensor Projection::gated(CallSink& sink, BlockInput& input, Activation activation, const Projection& down,
                          const Tensor& out) const {
-  const QuantizedLinear* gate_and_up = lone_quantized(sink);
-  const QuantizedLinear::RestOfMlp rest{input.awaited_norm(), tensor_or_none(matrices_.front().bias), activation,
-                                        down.lone_quantized(sink), tensor_or_none(down.matrices_.front().bias)};
-  const std::optional<Call> whole =
-      gate_and_up != nullptr ? gate_and_up->fused_mlp(rest, input.buffer(), out) : std::nullopt;
+  const QuantizedLinear* first = lone_quantized(sink);
+  const QuantizedLinear* second = down.lone_quantized(sink);
+  std::optional<Call> whole;
+  if (first != nullptr && second != nullptr) {
+    whole = first->fused_mlp({input.awaited_norm(), activation}, input.buffer(), tensor_or_none(matrices_.front().bias),
+                             *second, tensor_or_none(down.matrices_.front().bias), out);
+  }
   if (!whole) return down(sink, project(sink, input, activation), out);
   input.take_norm();
   sink.call(*whole);

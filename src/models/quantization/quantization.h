@@ -32,23 +32,15 @@ struct Surroundings {
 /// The weights of one or more modules, with their rows concatenated, and the calls that use them.
 class QuantizedLinear {
  public:
-  /// What an MLP has beside its gate and up weights.
-  struct RestOfMlp {
-    std::optional<AwaitedNorm> norm;
-    Tensor bias;
-    Activation activation;
-    const QuantizedLinear* down;
-    Tensor down_bias;
-  };
-
   virtual ~QuantizedLinear() = default;
   /// As `linear`. `out` may be some columns of a wider tensor.
   virtual void multiply(CallSink& sink, const Tensor& input, const Tensor& bias, const Tensor& out) const = 0;
   /// The same with its surroundings, which by default are calls of their own.
   virtual void project(CallSink& sink, const Surroundings& around, const Tensor& input, const Tensor& bias,
                        const Tensor& out) const;
-  /// For a gate and an up: the whole MLP as one call, or nothing if the two formats have no such operator.
-  virtual std::optional<Call> fused_mlp(const RestOfMlp& /*rest*/, const Tensor& /*input*/,
+  /// A gated `project` and then `down`'s product, as one call. Nothing if the two formats have no such operator.
+  virtual std::optional<Call> fused_mlp(const Surroundings& /*around*/, const Tensor& /*input*/, const Tensor& /*bias*/,
+                                        const QuantizedLinear& /*down*/, const Tensor& /*down_bias*/,
                                         const Tensor& /*out*/) const {
     return {};
   }

@@ -43,10 +43,12 @@ class Linear final : public QuantizedLinear {
     sink.call(call);
   }
 
-  std::optional<Call> fused_mlp(const RestOfMlp& rest, const Tensor& input, const Tensor& out) const override {
-    const auto* down = dynamic_cast<const Linear*>(rest.down);
-    if (down == nullptr || !quantizes_by_group() || !down->quantizes_by_group()) return {};
-    const AwaitedNorm norm = rest.norm.value_or(AwaitedNorm());
+  std::optional<Call> fused_mlp(const Surroundings& around, const Tensor& input, const Tensor& bias,
+                                const QuantizedLinear& down, const Tensor& down_bias,
+                                const Tensor& out) const override {
+    const auto* second = dynamic_cast<const Linear*>(&down);
+    if (second == nullptr || !quantizes_by_group() || !second->quantizes_by_group()) return {};
+    const AwaitedNorm norm = around.norm.value_or(AwaitedNorm());
     return ops::Fp8BlockMlp{.input = input,
                             .residual = norm.residual,
                             .norm_weight = norm.weight,
@@ -54,11 +56,11 @@ class Linear final : public QuantizedLinear {
                             .gemma_norm = norm.gemma_norm,
                             .w1 = *weights_.values,
                             .w1_scale = *weights_.scales,
-                            .w1_bias = rest.bias,
-                            .activation = std::string(name_of(rest.activation)),
-                            .w2 = *down->weights_.values,
-                            .w2_scale = *down->weights_.scales,
-                            .w2_bias = rest.down_bias,
+                            .w1_bias = bias,
+                            .activation = std::string(name_of(around.gating.value_or(Activation::kSilu))),
+                            .w2 = *second->weights_.values,
+                            .w2_scale = *second->weights_.scales,
+                            .w2_bias = down_bias,
                             .out = out};
   }
 

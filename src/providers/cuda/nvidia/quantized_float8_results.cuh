@@ -10,6 +10,7 @@
 namespace tenon::cuda::quantized {
 
 constexpr StagedLayout kFloat8Layout = hopper_layout(Format::kFloat8, kWideTokens);
+constexpr int kValuesBytes = kFloat8Layout.values_bytes();
 constexpr int kSums = kTileRows / 2;  ///< Of a thread, in a panel.
 
 /// In shared memory.
@@ -84,7 +85,6 @@ class Float8Results {
 
  private:
   static constexpr int kColumns = kGated ? kHalfRows : kTileRows;  ///< Of the output, in a panel.
-  static constexpr int kValuesBytes = kFloat8Layout.values_bytes();
 
   __device__ static int quad_lane() { return lane_index() % 4; }
 

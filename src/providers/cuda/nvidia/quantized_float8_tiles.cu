@@ -15,7 +15,6 @@ namespace {
 using T = GPU_BFLOAT16;
 
 constexpr int kThreads = kMultipliers + kWarpgroupSize;
-constexpr int kValuesBytes = kFloat8Layout.values_bytes();
 constexpr int kRecordBytes = kFloat8Layout.record_bytes();
 
 /// The staged input of a next product, which a wide, gated tile may write in place of its output.
@@ -383,8 +382,9 @@ class Float8TilesMlp : public Kernel<ops::Fp8BlockMlp> {
   }
 
   explicit Float8TilesMlp(const Op& args)
-      : first_(calls_of(args).first, tiles_of(args), /*is_wide=*/true),
-        second_(calls_of(args).second, tiles_of(args)),
+      : tiles_(tiles_of(args)),
+        first_(calls_of(args).first, tiles_, /*is_wide=*/true),
+        second_(calls_of(args).second, tiles_),
         second_offset_(round_up(first_.workspace_bytes(), kTileAlignment)) {
     workspace_bytes = second_offset_ + second_.workspace_bytes();
   }
@@ -393,8 +393,8 @@ class Float8TilesMlp : public Kernel<ops::Fp8BlockMlp> {
     auto [first, second] = calls_of(args);
     first.norm.writes_input = args.out.data() != args.input.data();
     std::byte* between = launch.workspace + second_offset_;
-    first_.run(first, tiles_of(args), launch.workspace, launch, {between, *second.scaling});
-    second_.multiply(second, tiles_of(args), between, launch);
+    first_.run(first, tiles_, launch.workspace, launch, {between, *second.scaling});
+    second_.multiply(second, tiles_, between, launch);
   }
 
  private:
@@ -406,6 +406,7 @@ class Float8TilesMlp : public Kernel<ops::Fp8BlockMlp> {
 
   static TokenTiles tiles_of(const Op& args) { return dense_tiles<Float8Tiles>(static_cast<int>(args.out.shape[0])); }
 
+  TokenTiles tiles_;
   Float8Tiles first_;
   Float8Tiles second_;
   int64_t second_offset_;

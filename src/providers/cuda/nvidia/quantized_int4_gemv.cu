@@ -133,8 +133,8 @@ class PieceProduct {
     totals_[1] = fmaf(terms.z, terms.w, totals_[1]);
   }
 
-  /// Two steps, whose chains of MMAs interleave. There are no registers for more. Every column of the MMA is the one
-  /// token. The first of them is `step` in the piece, and `turn` in the round.
+  /// Two steps, of which the first is `step` in the piece and `turn` in the round. Their chains of MMAs interleave, and
+  /// there are no registers for more. Every column of the MMA is the one token.
   __device__ void multiply_pair(int step, int turn) {
     static_assert(kRoundSteps == GroupScales<T, Format::kInt4>::kRound);
     const uint4* input =
@@ -201,7 +201,7 @@ __global__ void __maxnreg__(96) int4_gemv_kernel(const __grid_constant__ Params<
     // The first kernel waits before it lets the second start, so there only the activations need a wait.
     if (kRole == Role::kGatesAndUps) only_await_earlier_kernels();
     const int* experts = p.operands.choices->share_experts(token);
-    if (kRole == Role::kGatesAndUps) input.start_loads();
+    if (kRole == Role::kGatesAndUps) input.start_loads();  // Any earlier, and registers would spill.
     kRole == Role::kGatesAndUps ? stage(input) : __syncthreads();
     if (share.exists) expert = experts[share.matrix + piece.chain];
   }
